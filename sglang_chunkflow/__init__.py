@@ -1,0 +1,1 @@
+"""Faster weight streaming for SGLang's diffusion server."""

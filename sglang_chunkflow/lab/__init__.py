@@ -1,0 +1,1 @@
+"""Built-in models, and real servers run against each other."""

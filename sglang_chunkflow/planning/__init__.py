@@ -1,0 +1,1 @@
+"""Choosing what stays on the device. Pure functions, no torch."""

@@ -1,0 +1,1 @@
+"""Moving weights from the host store to the parameters, in plain torch."""
