@@ -1,0 +1,1 @@
+"""Built-in models: seeded random-weight pipelines that `sglang serve` loads."""

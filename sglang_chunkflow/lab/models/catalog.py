@@ -1,0 +1,68 @@
+"""The built-in models' names and headline sizes. Importing this loads no torch."""
+
+from dataclasses import dataclass
+
+from sglang_chunkflow.errors import ChunkFlowError
+
+# Deeper than any real model, yet a mistyped count is refused instead of built for hours.
+MAX_BLOCKS = 256
+
+
+@dataclass(frozen=True)
+class BuiltInModel:
+    name: str
+    family: str
+    model_id: str  # for SGLang's --model-id
+    block_lists: tuple[int, ...]  # FLUX and HunyuanVideo: double-stream, then single-stream
+    block_bytes: int  # approximate mean, in BF16
+
+    @property
+    def blocks(self) -> int:
+        return sum(self.block_lists)
+
+    @property
+    def is_video(self) -> bool:
+        return self.family != "flux"
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.name.endswith("-tiny")
+
+    @property
+    def default_folder(self) -> str:
+        """SGLang recognises a folder whose name contains a model id."""
+        return f"{self.model_id}-tiny-random" if self.is_tiny else f"{self.model_id}-random"
+
+    def split(self, blocks: int) -> tuple[int, ...]:
+        """The length of each block list when there are `blocks` in all."""
+        lists = len(self.block_lists)
+        if not lists <= blocks <= MAX_BLOCKS:
+            raise ChunkFlowError(f"{self.name} takes {lists} to {MAX_BLOCKS} blocks, not {blocks}")
+        if lists == 1:
+            return (blocks,)
+        first = min(max(round(blocks * self.block_lists[0] / self.blocks), 1), blocks - 1)
+        return first, blocks - first
+
+
+MODELS: dict[str, BuiltInModel] = {
+    model.name: model
+    for model in (
+        BuiltInModel("wan-tiny", "wan", "Wan2.1-T2V-1.3B-Diffusers", (4,), 6_320_000),
+        BuiltInModel("flux-tiny", "flux", "FLUX.1-dev", (4, 4), 13_400_000),
+        BuiltInModel("hunyuan-tiny", "hunyuan", "HunyuanVideo", (4, 4), 13_400_000),
+        BuiltInModel("wan-5b", "wan", "Wan2.2-TI2V-5B-Diffusers", (30,), 327_000_000),
+        BuiltInModel("wan-14b", "wan", "Wan2.1-T2V-14B-Diffusers", (40,), 703_000_000),
+        BuiltInModel("flux-dev", "flux", "FLUX.1-dev", (19, 38), 415_000_000),
+        BuiltInModel("hunyuan-video", "hunyuan", "HunyuanVideo", (20, 40), 415_000_000),
+    )
+}
+
+
+def find_model(name: str) -> BuiltInModel:
+    """The model that a name, a family or a real model's id stands for, in any letter case."""
+    wanted = name.strip().lower().replace("_", "-").rstrip("/").rpartition("/")[2]
+    for model in MODELS.values():
+        alias = model.family if model.is_tiny else model.model_id.lower()
+        if wanted in (model.name, alias, alias.removesuffix("-diffusers")):
+            return model
+    raise ChunkFlowError(f"no built-in model is called {name!r}; choose from {', '.join(MODELS)}")

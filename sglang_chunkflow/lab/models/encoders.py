@@ -1,0 +1,93 @@
+"""Text encoders, at the published size or narrow, and the tokenizer that they share.
+
+Every network here is built on the meta device by `pipelines.build_pipeline`.
+"""
+
+from typing import Any
+
+import tokenizers
+import transformers
+from torch import nn
+
+_BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+# CLIP pools at the end token, which some of its versions find as the highest id.
+_TOKENS = ["<pad>", *_BYTES, "</s>"]
+_END = len(_TOKENS) - 1
+_SPECIAL_IDS = {"pad_token_id": 0, "bos_token_id": _END, "eos_token_id": _END}
+
+
+def byte_tokenizer(max_length: int, *, keep_end: bool = False) -> Any:
+    """One token a byte, so that prompts in any script differ and nothing is downloaded."""
+    vocabulary = {token: index for index, token in enumerate(_TOKENS)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="$A </s>", special_tokens=[("</s>", _END)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        eos_token="</s>",
+        model_max_length=max_length,
+        truncation_side="left" if keep_end else "right",
+    )
+
+
+def umt5(width: int, small: bool) -> nn.Module:
+    """UMT5-XXL."""
+    shape = _t5_shape(width, small, vocabulary=256384)
+    return transformers.UMT5EncoderModel(transformers.UMT5Config(**shape))
+
+
+def t5(width: int, small: bool) -> nn.Module:
+    """T5-XXL, version 1.1."""
+    shape = _t5_shape(width, small, vocabulary=32128)
+    return transformers.T5EncoderModel(transformers.T5Config(**shape))
+
+
+def _t5_shape(width: int, small: bool, vocabulary: int) -> dict[str, Any]:
+    return {
+        "d_model": width,
+        "vocab_size": len(_TOKENS) if small else vocabulary,
+        "num_layers": 1 if small else 24,
+        "num_heads": 8 if small else 64,
+        "d_kv": 8 if small else 64,
+        "d_ff": 64 if small else 10240,
+        "feed_forward_proj": "gated-gelu",
+        "pad_token_id": 0,
+        "eos_token_id": _END,
+    }
+
+
+def clip(width: int, small: bool) -> nn.Module:
+    """CLIP-L's text tower."""
+    config = transformers.CLIPTextConfig(
+        hidden_size=width,
+        projection_dim=width,
+        vocab_size=len(_TOKENS) if small else 49408,
+        num_hidden_layers=1 if small else 12,
+        num_attention_heads=max(width // 64, 4),
+        intermediate_size=64 if small else 3072,
+        **_SPECIAL_IDS,
+    )
+    return transformers.CLIPTextModel(config)
+
+
+def llama(width: int, small: bool) -> nn.Module:
+    """Llama 3 8B, with the rows that LLaVA adds to its table."""
+    config = transformers.LlamaConfig(
+        hidden_size=width,
+        vocab_size=len(_TOKENS) if small else 128320,
+        # HunyuanVideo skips the last two layers, so the third is the first that counts.
+        num_hidden_layers=3 if small else 32,
+        num_attention_heads=4 if small else 32,
+        num_key_value_heads=4 if small else 8,
+        head_dim=32 if small else 128,
+        intermediate_size=64 if small else 14336,
+        max_position_embeddings=8192,
+        rms_norm_eps=1e-5,
+        rope_theta=500000.0,
+        **_SPECIAL_IDS,
+    )
+    return transformers.LlamaModel(config)

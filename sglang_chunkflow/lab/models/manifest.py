@@ -1,0 +1,47 @@
+"""The file that marks a folder as a complete built-in model. Importing this loads no torch."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from sglang_chunkflow.errors import ChunkFlowError
+
+MANIFEST_FILE = "chunkflow_model.json"
+# Raise this when the fields change, or when a seed starts to give other weights.
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    model_id: str
+    blocks: int
+    seed: int
+    small_encoders: bool
+
+    def __str__(self) -> str:
+        encoders = ", small encoders" if self.small_encoders else ""
+        blocks = "1 block" if self.blocks == 1 else f"{self.blocks} blocks"
+        return f"{self.name} ({blocks}{encoders}, seed {self.seed})"
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """What `folder` holds, or None when it is not a built-in model."""
+    path = folder / MANIFEST_FILE
+    try:
+        fields = json.loads(path.read_text())
+        if fields.pop("version") == VERSION:
+            return Manifest(**fields)
+        problem = "comes from another version of chunkflow"
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ChunkFlowError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, AttributeError):
+        problem = "is damaged"
+    raise ChunkFlowError(f"{path} {problem}; delete the folder and run `chunkflow model` again")
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = {"version": VERSION, **asdict(manifest)}
+    (folder / MANIFEST_FILE).write_text(json.dumps(fields, indent=2) + "\n")
