@@ -111,6 +111,10 @@ def _hunyuan(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipel
         "tokenizer_2": encoders.byte_tokenizer(77),
         "scheduler": _euler(shift=7.0),
     }
+    if model.is_tiny:
+        # SGLang cuts the text to this length, then drops 95 tokens. On a CPU, its usual
+        # 161 would cost several times more than a small clip's own tokens.
+        components["text_encoder"].config.text_len = 95 + 32
     return Pipeline("HunyuanVideoPipeline", components)
 
 
