@@ -1,0 +1,108 @@
+"""`chunkflow ab`: no offload, stock offload and ChunkFlow, through real servers."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from sglang_chunkflow import settings
+from sglang_chunkflow.errors import ChunkFlowError
+
+MAX_STEPS, MAX_REPEATS, MAX_SEED = 1000, 100, 2**32 - 1
+
+# Flags that the arms or the runner set themselves.
+_RESERVED = (
+    "--host",
+    "--port",
+    "--dit-layerwise-offload",
+    "--dit-cpu-offload",
+    "--dit-offload-prefetch-size",
+    "--dit-layerwise-resident-layers",
+    "--dit-layerwise-residency-policy",
+    "--dit-layerwise-residency-lifetime",
+)
+
+
+def _whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Any other flag goes to every server, such as --num-gpus 2 --ulysses-degree 2."
+    add = parser.add_argument
+    add("--model-path", "--model", help="default: a random-weight model sized to this machine")
+    add("--request", action="append", metavar="WxH[xFRAMES]", help="a size to try; repeatable")
+    add("--steps", type=_whole_number(2, MAX_STEPS), default=5, help="a request (default: 5)")
+    add("--repeats", type=_whole_number(1, MAX_REPEATS), default=3, help="timed (default: 3)")
+    add("--seed", type=_whole_number(0, MAX_SEED), default=0)
+    add("--report", type=Path, metavar="FILE", help="default: chunkflow-ab-DATE-TIME.json")
+    add("--show", type=Path, metavar="FILE", help="print a saved report, and run nothing")
+    settings.add_flags(parser)
+
+
+def show(path: Path) -> None:
+    from sglang_chunkflow.lab import report, table
+
+    print(table.render(report.load_report(path.expanduser())))
+
+
+def run(args: argparse.Namespace, server_flags: Sequence[str]) -> int:
+    from sglang_chunkflow.lab import comparison, figures, subject, table
+    from sglang_chunkflow.lab.client import Request, Shape
+
+    _check_server_flags(server_flags)
+    shapes = [Shape.parse(text) for text in args.request or ()]
+    chunkflow_flags, path = _chunkflow_flags(args), _report_path(args.report)
+    with tempfile.TemporaryDirectory(prefix="chunkflow-model-") as scratch:
+        if args.model_path is None:
+            print("Writing a random-weight model sized to this machine.", file=sys.stderr)
+            model = subject.sized_to_machine(Path(scratch, "model"))
+        else:
+            model = subject.at_path(args.model_path)
+        trial = comparison.Trial(
+            subject=model,
+            server_flags=server_flags,
+            chunkflow_flags=chunkflow_flags,
+            requests=[Request(shape, args.steps, args.seed) for shape in shapes or model.shapes],
+            repeats=args.repeats,
+            image_shape=None if shapes else model.image_shape,
+        )
+        results = comparison.compare(trial, path)
+    print(f"\n{table.render(results)}\n\nSaved to {path}")
+    return 0 if figures.chunkflow_passed(results) else 1
+
+
+def _report_path(given: Path | None) -> Path:
+    path = (given or Path(time.strftime("chunkflow-ab-%Y%m%d-%H%M%S.json"))).expanduser()
+    if path.exists():
+        raise ChunkFlowError(f"{path} exists already. Name a new file with --report.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ChunkFlowError(f"Cannot write in {folder}. Name another place with --report.")
+    return path
+
+
+def _chunkflow_flags(args: argparse.Namespace) -> list[str]:
+    given = {key: value for key, value in vars(args).items() if settings.is_our_key(key)}
+    if settings.read_settings({settings.SWITCH: True, **given}) is None:
+        raise ChunkFlowError("`chunkflow ab` always has a ChunkFlow arm. Leave out --chunkflow.")
+    given.pop(settings.SWITCH, None)
+    if args.model_path is None and not given.keys() & {"chunkflow_resident", "chunkflow_memory"}:
+        given["chunkflow_resident"] = 0  # The model fits, so `auto` would stream nothing.
+    return [f"{settings.flag_of(key)}={value}" for key, value in given.items()]
+
+
+def _check_server_flags(server_flags: Sequence[str]) -> None:
+    if server_flags and not server_flags[0].startswith("-"):
+        raise ChunkFlowError(f"Unexpected {server_flags[0]!r}. Name a model with --model-path.")
+    for flag in (flag.partition("=")[0] for flag in server_flags):
+        if flag in _RESERVED:
+            raise ChunkFlowError(f"`chunkflow ab` sets {flag} itself for each arm. Leave it out.")

@@ -1,0 +1,77 @@
+"""The `chunkflow` command's entry point."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
+
+from sglang_chunkflow import settings
+from sglang_chunkflow.cli import ab, model
+from sglang_chunkflow.engine.targets import INSTALL_SGLANG
+from sglang_chunkflow.errors import ChunkFlowError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="chunkflow",
+        description="Faster weight streaming for SGLang's diffusion server.",
+        epilog="To serve, run: sglang serve --model-path MODEL --chunkflow",
+    )
+    parser.add_argument("--version", action="version", version=version("sglang-chunkflow"))
+    add = parser.add_subparsers(dest="command", metavar="COMMAND").add_parser
+    ab.add_arguments(
+        add("ab", help="compare no offload, stock offload and ChunkFlow", allow_abbrev=False)
+    )
+    model.add_arguments(add("model", help="write a random-weight model"))
+    add("generate", help="`sglang generate`, with ChunkFlow's flags", add_help=False)
+    add("flags", help="list the flags that ChunkFlow adds to SGLang")
+    return parser
+
+
+def _print_flags() -> None:
+    parser = argparse.ArgumentParser(
+        prog="sglang serve --model-path MODEL",
+        epilog="In a config file or the Python API, write chunkflow_resident and so on.",
+        add_help=False,
+    )
+    settings.add_flags(parser)
+    parser.print_help()
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if rest and args.command not in ("ab", "generate"):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if args.command is None:
+        parser.print_help()
+    elif args.command == "flags":
+        _print_flags()
+    elif args.command == "ab" and args.show:
+        ab.show(args.show)
+    elif find_spec("sglang") is None:
+        raise ChunkFlowError(f"SGLang is not installed here. Run: {INSTALL_SGLANG}")
+    elif args.command == "generate":
+        from sglang_chunkflow.engine.commands import generate
+
+        generate(rest)
+    else:
+        # Both then unwind as they do on Ctrl-C, stopping servers and deleting unfinished files.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:  # `nohup` must keep working.
+                signal.signal(number, signal.default_int_handler)
+        return ab.run(args, rest) if args.command == "ab" else model.run(args)
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(argv)
+    except ChunkFlowError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT

@@ -1,0 +1,105 @@
+"""The CUDA device: copies and flags through the driver API, memory through torch."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+_EQUAL = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ)
+_PORTABLE_AND_MAPPED = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != _SUCCESS:
+        raise RuntimeError(f"A CUDA driver call failed: {result[0]!r}")
+    return result[-1]
+
+
+def _device_address(flag: torch.Tensor) -> Any:
+    return _checked(driver.cuMemHostGetDevicePointer(flag.data_ptr(), 0))
+
+
+def _unpin(storage: torch.UntypedStorage) -> None:
+    driver.cuMemHostUnregister(storage.data_ptr())
+
+
+class CudaStream:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._handle = stream.cuda_stream
+
+    @property
+    def key(self) -> Hashable:
+        return self._handle
+
+    def record(self) -> torch.cuda.Event:
+        return self._stream.record_event()
+
+    def wait(self, event: torch.cuda.Event) -> None:
+        self._stream.wait_event(event)
+
+    def copy(
+        self, target: torch.Tensor, target_at: int, source: torch.Tensor, source_at: int, size: int
+    ) -> None:
+        to, origin = target.data_ptr() + target_at, source.data_ptr() + source_at
+        _checked(driver.cuMemcpyHtoDAsync(to, origin, size, self._handle))
+
+    def write_flag(self, flag: torch.Tensor, value: int) -> None:
+        _checked(driver.cuStreamWriteValue32(self._handle, _device_address(flag), value, 0))
+
+    def wait_for_zero(self, flag: torch.Tensor) -> None:
+        _checked(driver.cuStreamWaitValue32(self._handle, _device_address(flag), 0, _EQUAL))
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+
+class CudaDevice:
+    gate_patience_s = 0.25
+
+    def __init__(self) -> None:
+        self.torch_device = torch.device("cuda", torch.cuda.current_device())
+        self.name = torch.cuda.get_device_name()
+        torch.cuda.synchronize()  # The driver calls need torch's context to be current.
+
+    def new_stream(self) -> CudaStream:
+        # torch hands out 32 streams in rotation, NCCL's among them. A collective that shared
+        # the copy stream would queue behind the very copies that it pauses.
+        flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        handle = _checked(driver.cuStreamCreate(flags))
+        return CudaStream(torch.cuda.ExternalStream(int(handle), self.torch_device))
+
+    def current_stream(self) -> CudaStream:
+        return CudaStream(torch.cuda.current_stream(self.torch_device))
+
+    def pin(self, buffer: torch.Tensor) -> bool:
+        # In place and at the exact size: torch's pinned pool rounds up to a power of two.
+        (status,) = driver.cuMemHostRegister(buffer.data_ptr(), buffer.nbytes, _PORTABLE_AND_MAPPED)
+        if status != _SUCCESS:
+            return False
+        # Holding the storage keeps the pages mapped until they are unregistered.
+        weakref.finalize(buffer, _unpin, buffer.untyped_storage()).atexit = False
+        return True
+
+    def free_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.torch_device))
+        reachable = min(allowed, free + torch.cuda.memory_reserved(self.torch_device))
+        return reachable - torch.cuda.memory_allocated(self.torch_device)
+
+    def take_peak_bytes(self) -> int:
+        peak = torch.cuda.max_memory_allocated(self.torch_device)
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        return peak
+
+    def timestamp(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def elapsed_ms(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        end.synchronize()
+        return start.elapsed_time(end)

@@ -1,0 +1,40 @@
+"""Host buffers that a device can pin, and the speed of the link from them."""
+
+import mmap
+import time
+from contextlib import suppress
+
+import torch
+
+from sglang_chunkflow.device.protocol import Device
+from sglang_chunkflow.units import MIB
+
+_PROBE_BYTES = 256 * MIB
+_PROBE_COPIES = 4
+_PROBE_ROUNDS = 5
+
+
+def host_buffer(nbytes: int) -> torch.Tensor:
+    """Bytes on pages of their own, since a page cannot be pinned twice."""
+    pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # Huge pages fill and pin faster, where the kernel has them.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def link_bandwidth(device: Device) -> float | None:
+    """The best host-to-device bytes a second from pinned memory, or `None` if none can be had."""
+    source = host_buffer(_PROBE_BYTES).fill_(1)
+    if not device.pin(source):
+        return None
+    target = torch.empty_like(source, device=device.torch_device)
+    stream = device.current_stream()
+    times = []
+    for _ in range(_PROBE_ROUNDS):
+        stream.synchronize()
+        start = time.perf_counter()
+        for _ in range(_PROBE_COPIES):
+            stream.copy(target, 0, source, 0, _PROBE_BYTES)
+        stream.synchronize()
+        times.append(time.perf_counter() - start)
+    return _PROBE_COPIES * _PROBE_BYTES / min(times)

@@ -1,0 +1,60 @@
+"""What streaming needs from a device."""
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+import torch
+
+# Opaque: only the device that made one can use it.
+Event = Any
+Timestamp = Any
+
+
+class Stream(Protocol):
+    """An ordered queue of device work. Every method but `synchronize` only enqueues."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two objects that stand for the same queue."""
+
+    def record(self) -> Event: ...
+
+    def wait(self, event: Event) -> None: ...
+
+    def copy(
+        self, target: torch.Tensor, target_at: int, source: torch.Tensor, source_at: int, size: int
+    ) -> None:
+        """Copy `size` bytes from a host byte buffer to a device byte buffer."""
+
+    def write_flag(self, flag: torch.Tensor, value: int) -> None:
+        """Store to `flag`, one 32-bit word of pinned host memory."""
+
+    def wait_for_zero(self, flag: torch.Tensor) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Device(Protocol):
+    torch_device: torch.device
+    name: str
+    # How long one pause may hold the gate before the watchdog opens it.
+    gate_patience_s: float
+
+    def new_stream(self) -> Stream: ...
+
+    def current_stream(self) -> Stream: ...
+
+    def pin(self, buffer: torch.Tensor) -> bool:
+        """Page-lock a host buffer while that tensor lives. False if the host refuses."""
+
+    def free_bytes(self) -> int:
+        """What torch could still allocate."""
+
+    def take_peak_bytes(self) -> int:
+        """The most that torch had allocated since the previous call."""
+
+    def timestamp(self) -> Timestamp:
+        """The moment at which the current stream gets here."""
+
+    def elapsed_ms(self, start: Timestamp, end: Timestamp) -> float:
+        """Waits until `end` has passed."""

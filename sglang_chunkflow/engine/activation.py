@@ -1,0 +1,34 @@
+"""What travels on `ServerArgs` from the launcher to each worker, and turns the hooks on there."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.settings import Settings
+
+ATTRIBUTE = "_chunkflow_activation"
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Making one installs the server's hooks in this process, or raises.
+
+    Unpickling makes one too. So a worker in which the plugin failed to load stops at start-up,
+    and cannot go on to serve as stock.
+    """
+
+    settings: Settings | None
+    measured: bool
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def __post_init__(self) -> None:
+        plugin.check_entry()
+        plugin.install(targets.SERVER)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Activation, (self.settings, self.measured, self.token)
+
+
+def activation_of(server_args: object) -> Activation | None:
+    return getattr(server_args, ATTRIBUTE, None)

@@ -1,0 +1,56 @@
+"""Runs a DiT's blocks, across all of its lists, through one streamed model."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from sglang_chunkflow.streaming.host_store import HostBlock
+from sglang_chunkflow.streaming.streamer import Streamer
+
+# FP32LayerNorm caches its parameters by address. For FP32 weights the entry is a view, which
+# would keep the whole ring allocated.
+_ADDRESS_CACHES = ("_weight_fp32_cache", "_bias_fp32_cache")
+
+
+def _hidden_bytes(arguments: Sequence[Any]) -> int:
+    """The size of the largest [batch, tokens, width] input, or failing that of any input."""
+    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    sequences = [tensor for tensor in tensors if tensor.ndim == 3] or tensors
+    return max((tensor.nbytes for tensor in sequences), default=0)
+
+
+class BlockHooks:
+    def __init__(
+        self,
+        streamer: Streamer,
+        modules: Sequence[torch.nn.Module],
+        blocks: Sequence[HostBlock],
+        fixed_bytes: int,
+    ) -> None:
+        self.model = streamer.add(blocks, fixed_bytes)
+        self._streamer = streamer
+        self._layers = [layer for module in modules for layer in module.modules()]
+        for block, module in enumerate(modules):
+            module.register_forward_pre_hook(partial(self._enter, block), with_kwargs=True)
+            module.register_forward_hook(partial(self._leave, block), always_call=True)
+
+    def finish(self, *, reset: bool) -> None:
+        """Denoising has ended. A reset frees the residents however much room there is."""
+        if self.model.is_open:
+            for layer in self._layers:
+                for cache in _ADDRESS_CACHES:
+                    vars(layer).pop(cache, None)
+            self._streamer.close(self.model)
+        if reset:
+            self.model.close(keep_residents=False)
+
+    def _enter(self, block: int, _: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        # Opening this late tells the size of the request, and keeps memory free for the encoders.
+        if not self.model.is_open:
+            self._streamer.open(self.model, _hidden_bytes([*args, *kwargs.values()]))
+        self.model.enter(block)
+
+    def _leave(self, block: int, *_: object) -> None:
+        self.model.leave(block)

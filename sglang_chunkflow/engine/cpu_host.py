@@ -1,0 +1,42 @@
+"""What SGLang's standard wheel needs in order to serve on a host without a GPU."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from sglang.kernels.ops.diffusion.common.fallback_torch import fuse_scale_shift_kernel_native
+from sglang.multimodal_gen.runtime.platforms import current_platform
+
+from sglang_chunkflow.engine import plugin, targets
+
+
+def adjust_arguments(arguments: dict[str, Any]) -> None:
+    # The default warm-up is a full-size request, which takes a CPU hours.
+    explicit = arguments.get("_explicit_arg_names", arguments)
+    if current_platform.is_cpu() and "warmup_mode" not in explicit:
+        arguments["warmup_mode"] = "off"
+
+
+def prepare(server_args: Any) -> None:
+    plugin.install(targets.CPU)
+    # Layerwise offload calls both. The device must have no index: `.to("cpu:0")` copies, which
+    # would turn every placeholder into a full-size tensor.
+    vars(torch.cpu).update(current_device=lambda: None, empty_cache=lambda: None)
+    # SGLang compiles a few helpers on first use, which takes a minute and a C++ compiler.
+    torch.compiler.set_stance("force_eager")
+    server_args.pin_cpu_memory = False  # Stock offload would ask CUDA to pin.
+
+
+def device_module(original: Callable[..., ModuleType], device: Any = None) -> ModuleType:
+    """A CUDA build of torch answers `torch.cuda` even with no GPU, which turns offload off."""
+    return torch.cpu if device is None else original(device)
+
+
+# The wheel has no CPU build of these three fused operators.
+def native_forward(_: object, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    return layer.forward_native(*args, **kwargs)
+
+
+def native_scale_shift(_: object, *args: Any, **kwargs: Any) -> Any:
+    return fuse_scale_shift_kernel_native(*args, **kwargs)

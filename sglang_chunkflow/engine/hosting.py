@@ -1,0 +1,74 @@
+"""Moves one list of a DiT's blocks into the host store."""
+
+import logging
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
+from torch.distributed.tensor import DTensor
+
+from sglang_chunkflow.device.protocol import Device
+from sglang_chunkflow.engine.refusals import refuse
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.streaming.binding import unbind
+from sglang_chunkflow.streaming.host_store import HostBlock
+from sglang_chunkflow.units import format_size
+
+logger = logging.getLogger(__name__)
+
+
+def block_parameters(model: Any, list_name: str, count: int) -> list[dict[str, torch.Tensor]]:
+    """Each block's own parameters. One that is tied to anything outside it stays on the device."""
+    pattern = re.compile(rf"{re.escape(list_name)}\.(\d+)\.")
+    if any(map(pattern.match, model.layer_names)):
+        refuse("a model whose block lists are nested")
+    owners: dict[int, set[int | None]] = defaultdict(set)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        match = pattern.match(name)
+        owners[id(parameter)].add(int(match[1]) if match else None)
+    blocks: list[dict[str, torch.Tensor]] = [{} for _ in range(count)]
+    for name, parameter in model.named_parameters():
+        block, *others = owners[id(parameter)]
+        if block is not None and not others and parameter.numel():
+            if isinstance(parameter, DTensor):
+                refuse("FSDP-sharded weights")
+            blocks[block][name] = parameter
+    return blocks
+
+
+def host_blocks(
+    blocks: list[dict[str, torch.Tensor]], device: Device, pin_budget: Any | None
+) -> list[HostBlock]:
+    """Copy the blocks to the host and release their parameters. No budget means no pinning."""
+    hosted: list[HostBlock] = []
+    for parameters in blocks:
+        _check_host_room(sum(parameter.nbytes for parameter in parameters.values()))
+        block = HostBlock(parameters)
+        for parameter in parameters.values():
+            # Tells SGLang's kernel caches not to hold on to this weight's memory.
+            vars(parameter)["_sglang_layerwise_offloaded"] = True
+        unbind(block.weights, device.torch_device)
+        if pin_budget is not None and block.nbytes <= pin_budget.spendable_bytes:
+            block.pinned = device.pin(block.buffer)
+            if block.pinned:
+                pin_budget.request(component_name="ChunkFlow", weight_bytes=block.buffer.nbytes)
+                pin_budget.track_storage(block.buffer.untyped_storage())
+        hosted.append(block)
+    pageable = sum(block.nbytes for block in hosted if not block.pinned)
+    if pageable and device.torch_device.type != "cpu":
+        logger.warning(
+            "ChunkFlow: %s of weights are not pinned, so their copies are slow and cannot overlap "
+            "compute. Check --pin-cpu-memory, `ulimit -l` and the host's free memory.",
+            format_size(pageable),
+        )
+    return hosted
+
+
+def _check_host_room(nbytes: int) -> None:
+    if host_memory_budget.host_copies_would_not_fit(nbytes):
+        raise ChunkFlowError(
+            "Host memory ran short while ChunkFlow copied the DiT into it. Free some, or use "
+            "--dit-layerwise-offload true, which can stream from the checkpoint files."
+        )

@@ -1,0 +1,90 @@
+"""The state of this worker process."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+from sglang.multimodal_gen.runtime.platforms import current_platform
+
+from sglang_chunkflow.device.cpu import CpuDevice
+from sglang_chunkflow.device.protocol import Device
+from sglang_chunkflow.engine.activation import Activation
+from sglang_chunkflow.engine.meter import Meter
+from sglang_chunkflow.streaming.streamer import Streamer
+
+logger = logging.getLogger(__name__)
+
+
+class Rank:
+    """The device and what needs it are made on first use, after SGLang has chosen a GPU."""
+
+    def __init__(self, server_args: Any, activation: Activation) -> None:
+        self.server_args = server_args
+        self.activation = activation
+        self.settings = activation.settings
+
+    @cached_property
+    def device(self) -> Device:
+        if current_platform.is_cpu():
+            return CpuDevice()
+        from sglang_chunkflow.device.cuda import CudaDevice
+
+        return CudaDevice()
+
+    @cached_property
+    def streamer(self) -> Streamer | None:
+        if self.settings is None:
+            return None
+        yielding = self.settings.yielding
+        if yielding is None:
+            yielding = self._collectives_cross_host_link()
+        return Streamer(self.device, self.settings, yielding=yielding)
+
+    @cached_property
+    def meter(self) -> Meter | None:
+        return Meter(self.device) if self.activation.measured else None
+
+    @contextmanager
+    def collective(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.meter:
+                stack.enter_context(self.meter.collective())
+            if self.streamer:
+                stack.enter_context(self.streamer.pause())
+            yield
+
+    def _collectives_cross_host_link(self) -> bool:
+        args = self.server_args
+        replica_size = args.num_gpus // (args.dp_size or 1)
+        if replica_size == 1:
+            return False
+        if current_platform.is_cpu() or args.nnodes > 1:
+            return True
+        from sglang.multimodal_gen.runtime.platforms.cuda import device_id_to_physical_device_id
+
+        first = (self.device.torch_device.index or 0) // replica_size * replica_size
+        try:
+            gpus = [device_id_to_physical_device_id(first + i) for i in range(replica_size)]
+            return not current_platform.is_full_nvlink(gpus)
+        except Exception as error:
+            logger.warning(
+                "ChunkFlow cannot tell whether NVLink joins the GPUs (%s), so copies will yield "
+                "to collectives. On NVLink, pass --chunkflow-yield off.",
+                error,
+            )
+            return True
+
+
+_current: Rank | None = None
+
+
+def current_rank() -> Rank | None:
+    """`None` outside a worker."""
+    return _current
+
+
+def set_current_rank(rank: Rank | None) -> None:
+    global _current
+    _current = rank

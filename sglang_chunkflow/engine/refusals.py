@@ -1,0 +1,74 @@
+"""What ChunkFlow cannot promise identical bits for, refused before anything is changed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from sglang.multimodal_gen.runtime.entrypoints import control_requests
+from sglang.multimodal_gen.runtime.entrypoints.post_training import io_struct
+from sglang.multimodal_gen.runtime.pipelines_core.schedule_batch import OutputBatch
+from sglang.multimodal_gen.runtime.platforms import current_platform
+
+from sglang_chunkflow.engine.rank import current_rank
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.settings import flag_of
+
+_REQUESTS = {
+    control_requests.SetLoraReq: "LoRA",
+    control_requests.MergeLoraWeightsReq: "LoRA",
+    control_requests.UnmergeLoraWeightsReq: "LoRA",
+    io_struct.UpdateWeightFromDiskReqInput: "weight updates",
+    io_struct.UpdateWeightFromTensorReqInput: "weight updates",
+}
+_ARGUMENTS = ("lora_path", "enable_torch_compile", "enable_breakable_cuda_graph")
+
+
+def _message(feature: str) -> str:
+    return f"ChunkFlow does not support {feature} yet. Use one or the other."
+
+
+def refuse(feature: str) -> NoReturn:
+    raise ChunkFlowError(_message(feature))
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        refuse(f"{current_platform.device_name} devices")
+    for key in _ARGUMENTS:
+        if arguments.get(key):
+            refuse(flag_of(key))
+    if arguments.get("dit_layerwise_resident_layers"):
+        raise ChunkFlowError(
+            "--dit-layerwise-resident-layers tunes stock offload. "
+            "With --chunkflow, use --chunkflow-resident."
+        )
+    if arguments.get("dit_offload_prefetch_size"):
+        raise ChunkFlowError(
+            "--dit-offload-prefetch-size tunes stock offload. "
+            "Leave it out: ChunkFlow copies as far ahead as its ring allows."
+        )
+
+
+def check_resolved(server_args: Any) -> None:
+    """The same for what SGLang's defaults turned on."""
+    if server_args.enable_torch_compile:
+        raise ChunkFlowError(
+            "--performance-mode speed turns on torch.compile for this model, which ChunkFlow "
+            "does not support yet. Add --enable-torch-compile false."
+        )
+    if server_args.backend == "diffusers":
+        refuse("--backend diffusers")
+    if server_args.disagg_role != "monolithic":
+        refuse("--disagg-role")
+
+
+def guard_requests(handlers: dict[type, Callable[..., Any]]) -> None:
+    for request, feature in _REQUESTS.items():
+        handlers[request] = lambda _, feature=feature: OutputBatch(error=_message(feature))
+
+
+def convert_to_lora(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Some pipelines apply a LoRA of their own."""
+    rank = current_rank()
+    if rank is not None and rank.settings is not None:
+        refuse("LoRA")
+    return original(*args, **kwargs)

@@ -1,0 +1,120 @@
+"""The HTTP requests that a user would send."""
+
+import base64
+import re
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import httpx
+import msgspec
+
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.stats import STATS_ROUTE, RankStats
+
+HOST = "127.0.0.1"
+DEFAULT_VIDEO_FRAMES = 17
+MAX_SIDE, MAX_FRAMES = 8192, 1000
+_POLL_S = 0.01
+
+
+class ServerError(Exception):
+    """A server did not start, or did not answer a request."""
+
+    @property
+    def out_of_memory(self) -> bool:
+        return bool(re.search(r"out ?of ?memory|can't allocate memory", str(self), re.IGNORECASE))
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    height: int
+    frames: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Shape":
+        parts = re.split(r"\s*[x*,\N{MULTIPLICATION SIGN}]\s*", text.strip().lower())
+        if len(parts) not in (2, 3) or not all(part.isdecimal() for part in parts):
+            raise ChunkFlowError(
+                f"--request {text!r}: expected WIDTHxHEIGHT or WIDTHxHEIGHTxFRAMES, "
+                "such as 832x480x17."
+            )
+        numbers = [int(part) for part in parts]
+        if not all(
+            0 < n <= most
+            for n, most in zip(numbers, (MAX_SIDE, MAX_SIDE, MAX_FRAMES), strict=False)
+        ):
+            raise ChunkFlowError(
+                f"--request {text!r}: sides go from 1 to {MAX_SIDE}, frames from 1 to {MAX_FRAMES}."
+            )
+        return cls(*numbers)
+
+    def __str__(self) -> str:
+        return "x".join(str(n) for n in (self.width, self.height, self.frames) if n)
+
+
+@dataclass(frozen=True)
+class Request:
+    shape: Shape
+    steps: int
+    seed: int = 0
+    prompt: str = "A lighthouse in a storm"
+
+
+class Client:
+    def __init__(self, port: int) -> None:
+        # A proxy from the environment must never see loopback traffic.
+        self.http = httpx.Client(base_url=f"http://{HOST}:{port}", timeout=None, trust_env=False)
+
+    def close(self) -> None:
+        self.http.close()
+
+    def is_healthy(self) -> bool:
+        try:
+            return self.http.get("/health", timeout=5).is_success
+        except httpx.TransportError:
+            return False
+
+    @cached_property
+    def makes_images(self) -> bool:
+        return self._call("GET", "/model_info").json()["is_image_gen"]
+
+    def stats(self) -> list[RankStats]:
+        return msgspec.convert(self._call("GET", STATS_ROUTE).json()["ranks"], list[RankStats])
+
+    def generate(self, request: Request) -> bytes:
+        """The image or video file."""
+        shape = request.shape
+        body = {
+            "prompt": request.prompt,
+            "size": f"{shape.width}x{shape.height}",
+            "num_inference_steps": request.steps,
+            "seed": request.seed,
+        }
+        if not self.makes_images:
+            return self._video({**body, "num_frames": shape.frames or DEFAULT_VIDEO_FRAMES})
+        if (shape.frames or 1) > 1:
+            raise ChunkFlowError(f"--request {shape}: this model makes images; drop the frames.")
+        body |= {"response_format": "b64_json", "output_format": "png"}
+        reply = self._call("POST", "/v1/images/generations", body).json()
+        return base64.b64decode(reply["data"][0]["b64_json"])
+
+    def _video(self, body: dict[str, Any]) -> bytes:
+        job = self._call("POST", "/v1/videos", body).json()
+        while job["status"] != "completed":
+            if job["status"] == "failed":
+                raise ServerError(str((job.get("error") or {}).get("message", "the job failed")))
+            time.sleep(_POLL_S)
+            job = self._call("GET", f"/v1/videos/{job['id']}").json()
+        return self._call("GET", f"/v1/videos/{job['id']}/content").content
+
+    def _call(self, method: str, route: str, body: object = None) -> httpx.Response:
+        try:
+            response = self.http.request(method, route, json=body)
+        except httpx.TransportError as error:
+            raise ServerError(f"{method} {route}: {error!r}") from error
+        if not response.is_success:
+            raise ServerError(f"{method} {route}: {response.status_code} {response.text}")
+        return response

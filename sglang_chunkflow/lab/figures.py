@@ -1,0 +1,121 @@
+"""What a report's raw samples come to."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from sglang_chunkflow.lab.report import Arm, Case, Failure, Report
+from sglang_chunkflow.stats import Measurement
+
+_ORDER = ("resident", "stock", "chunkflow")
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread":
+        ordered = sorted(values) or [0.0]
+        return cls(statistics.median(ordered), ordered[0], ordered[-1])
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One arm on one request. Memory is that of the fullest rank."""
+
+    arm: Arm
+    step_ms: Spread
+    collective_ms: Spread
+    request_s: Spread
+    weight_bytes: int
+    denoise_peak_bytes: int
+    request_peak_bytes: int
+    host_bytes: int
+    streamed_bytes: int
+    yielding: bool
+    link_bytes_per_s: float | None
+    # The hashes of the final latents and of the returned file, for every sample.
+    outputs: frozenset[tuple[str | None, str]]
+    finite: bool
+
+
+def _figures(arm: Arm, case: Case) -> Figures:
+    ranks = [rank for sample in case.samples for rank in sample.ranks]
+    measured = [rank.measured or Measurement() for rank in ranks]
+    leaders = [sample.ranks[0].measured or Measurement() for sample in case.samples]
+
+    def steady(times: Callable[[Measurement], list[float]]) -> Spread:
+        # The first step also loads residents and fills caches. The request's time includes it.
+        return Spread.of(ms for m in measured for ms in times(m)[1:])
+
+    return Figures(
+        arm=arm,
+        step_ms=steady(lambda m: m.step_ms),
+        collective_ms=steady(lambda m: m.collective_ms),
+        request_s=Spread.of(sample.request_s for sample in case.samples),
+        weight_bytes=max(rank.weight_bytes for rank in ranks),
+        denoise_peak_bytes=max(m.denoise_peak_bytes for m in measured),
+        request_peak_bytes=max(m.request_peak_bytes for m in measured),
+        host_bytes=max(sample.host_bytes for sample in case.samples),
+        streamed_bytes=max(rank.streamed_bytes_per_step for rank in ranks),
+        yielding=any(rank.yielding for rank in ranks),
+        link_bytes_per_s=min(filter(None, (m.link_bytes_per_s for m in measured)), default=None),
+        outputs=frozenset(
+            (m.latents_sha256, sample.output_sha256)
+            for m, sample in zip(leaders, case.samples, strict=True)
+        ),
+        finite=all(m.latents_finite for m in measured),
+    )
+
+
+class CaseResult:
+    """Every arm on the report's `index`th request."""
+
+    def __init__(self, report: Report, index: int) -> None:
+        self.finished: list[Figures] = []
+        self.failed: list[tuple[Arm, Failure]] = []
+        for arm in sorted(report.arms, key=lambda arm: _ORDER.index(arm.kind)):
+            if failure := arm.failure or arm.cases[index].failure:
+                self.failed.append((arm, failure))
+            else:
+                self.finished.append(_figures(arm, arm.cases[index]))
+        self.request = next(arm.cases[index].request for arm in report.arms if arm.cases)
+        self.resident, self.stock, self.ours = map(self._fastest, _ORDER)
+
+    def _fastest(self, kind: str) -> Figures | None:
+        arms = [figures for figures in self.finished if figures.arm.kind == kind]
+        return min(arms, key=lambda figures: figures.step_ms.median, default=None)
+
+    @property
+    def link_ms(self) -> float | None:
+        """How long ChunkFlow's bytes for one step occupy the link."""
+        if self.ours is None or self.ours.link_bytes_per_s is None:
+            return None
+        return self.ours.streamed_bytes / self.ours.link_bytes_per_s * 1e3
+
+    def bound_ms(self, figures: Figures) -> float | None:
+        """The step time that no schedule beats at this memory."""
+        if self.link_ms is None or figures is self.resident:
+            return None
+        paused = figures.collective_ms.median if figures.yielding else 0
+        return max(self.link_ms + paused, self.resident.step_ms.median if self.resident else 0)
+
+    def matches(self, figures: Figures) -> bool | None:
+        """`None` where no offload did not run, or did not repeat its own output."""
+        if self.resident is None or len(self.resident.outputs) > 1:
+            return None
+        return figures.outputs == self.resident.outputs and figures.finite
+
+
+def case_results(report: Report) -> list[CaseResult]:
+    count = max((len(arm.cases) for arm in report.arms), default=0)
+    return [CaseResult(report, index) for index in range(count)]
+
+
+def chunkflow_passed(report: Report) -> bool:
+    """ChunkFlow served every request, and no output of its differs from no offload."""
+    results = case_results(report)
+    return bool(results) and all(r.ours and r.matches(r.ours) is not False for r in results)

@@ -1,0 +1,108 @@
+"""A report as text. The tables are valid Markdown."""
+
+from collections.abc import Sequence
+
+from sglang_chunkflow.lab.figures import CaseResult, Figures, Spread, case_results
+from sglang_chunkflow.lab.report import Arm, Failure, Report
+from sglang_chunkflow.units import GIB
+
+_HEADER = (
+    "Arm",
+    "Step ms (range)",
+    "Request s (range)",
+    "Over bound",
+    "Weights GiB",
+    "Denoise GiB",
+    "Request GiB",
+    "Host GiB",
+    "Output",
+)
+_MATCHES = {True: "identical", False: "DIFFERS", None: "unchecked"}
+
+
+def grid(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def spread(value: Spread, digits: int) -> str:
+    return f"{value.median:.{digits}f} ({value.low:.{digits}f}-{value.high:.{digits}f})"
+
+
+def _printable(text: str) -> str:
+    """A path or a server's message must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _row(result: CaseResult, figures: Figures) -> list[str]:
+    bound = result.bound_ms(figures)
+    memory = (
+        figures.weight_bytes,
+        figures.denoise_peak_bytes,
+        figures.request_peak_bytes,
+        figures.host_bytes,
+    )
+    output = "reference" if figures is result.resident else _MATCHES[result.matches(figures)]
+    return [
+        _printable(figures.arm.name),
+        spread(figures.step_ms, 1),
+        spread(figures.request_s, 2),
+        f"{figures.step_ms.median / bound - 1:+.1%}" if bound else "-",
+        *(f"{nbytes / GIB:.2f}" if nbytes else "-" for nbytes in memory),
+        output if figures.finite else "NOT FINITE",
+    ]
+
+
+def _failure(arm: Arm, failure: Failure) -> str:
+    outcome = "ran out of memory" if failure.out_of_memory else "failed"
+    return _printable(f"{arm.name} {outcome}: {failure.message[:300]}")
+
+
+def _notes(result: CaseResult, on_cpu: bool) -> list[str]:
+    ours, stock, resident = result.ours, result.stock, result.resident
+    notes = [_failure(arm, failure) for arm, failure in result.failed]
+    if ours is None:
+        return notes
+    if resident is None:
+        notes.append("With no resident run, outputs are unchecked and the bound is the link's.")
+    elif result.matches(ours) is None:
+        notes.append("Outputs are unchecked: without offload, the same request gave two results.")
+    if ours.link_bytes_per_s and result.link_ms is not None:
+        terms = f"{ours.streamed_bytes / 1e9:.2f} GB at {ours.link_bytes_per_s / 1e9:.1f} GB/s"
+        paused = f" plus {ours.collective_ms.median:.1f} ms paused" if ours.yielding else ""
+        computing = resident and result.bound_ms(ours) == resident.step_ms.median
+        notes.append(
+            f"Bound: {result.bound_ms(ours):.1f} ms a step, set by "
+            f"{'compute' if computing else 'the link'}. "
+            f"The link takes {result.link_ms:.1f} ms ({terms}){paused}."
+        )
+    if stock and ours.step_ms.median and not on_cpu:
+        quickest = min(f.request_s.median for f in result.finished if f.arm.kind == "stock")
+        notes.append(
+            f"ChunkFlow against the best stock: {stock.step_ms.median / ours.step_ms.median:.2f}x "
+            f"a step, {quickest / ours.request_s.median:.2f}x a request."
+        )
+    return notes
+
+
+def heading(report: Report) -> str:
+    ranks = [rank for arm in report.arms for rank in arm.ranks]
+    weights = ", random weights" if report.random_weights else ""
+    devices = f"{len({rank.rank for rank in ranks})} x {ranks[0].device}" if ranks else "nothing"
+    return _printable(f"{report.model}{weights}; {report.method} on {devices}")
+
+
+def render(report: Report) -> str:
+    on_cpu = any(rank.device == "CPU" for arm in report.arms for rank in arm.ranks)
+    parts = [heading(report)]
+    results = case_results(report)
+    for result in results:
+        parts.append(f"{result.request.shape}, {result.request.steps} steps")
+        parts.append(grid([_HEADER, *(_row(result, figures) for figures in result.finished)]))
+        parts.append("\n".join(_notes(result, on_cpu)))
+    if not results:
+        parts += [_failure(arm, arm.failure) for arm in report.arms if arm.failure]
+    if on_cpu:
+        parts.append("This ran on the CPU: outputs are checked, but timings mean nothing there.")
+    return "\n\n".join(filter(None, parts))
