@@ -101,18 +101,23 @@ def flag_of(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, action: str | type[argparse.Action] = "store"
+) -> None:
     """Add the flags. Only those that the user gives appear in the parsed namespace."""
     group = parser.add_argument_group("ChunkFlow", argument_default=argparse.SUPPRESS)
     group.add_argument(
         flag_of(SWITCH),
+        action=action,
         nargs="?",
         const=True,
         metavar="{on,off}",
         help="stream the DiT's weights with ChunkFlow; no other flag is needed",
     )
     for option in OPTIONS:
-        group.add_argument(flag_of(option.key), metavar=option.metavar, help=option.help)
+        group.add_argument(
+            flag_of(option.key), action=action, metavar=option.metavar, help=option.help
+        )
 
 
 def _canonical(key: object) -> str:

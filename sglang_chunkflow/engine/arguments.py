@@ -10,7 +10,7 @@ from sglang_chunkflow import environment
 from sglang_chunkflow.engine import plugin
 from sglang_chunkflow.engine.activation import ATTRIBUTE, Activation
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.settings import SWITCH, add_flags, is_our_key, read_settings
+from sglang_chunkflow.settings import add_flags, is_our_key, read_settings
 
 Original = Callable[..., Any]
 
@@ -19,14 +19,20 @@ def _exit_with(error: ChunkFlowError) -> NoReturn:
     raise SystemExit(f"error: {error}") from None
 
 
+class _StoreIfHooked(argparse.Action):
+    """With one of the later hooks missing, a flag would parse and then be dropped."""
+
+    def __call__(self, _: Any, namespace: Any, value: Any, option_string: Any = None) -> None:
+        try:
+            plugin.check_entry()
+        except ChunkFlowError as error:
+            _exit_with(error)
+        setattr(namespace, self.dest, value)
+
+
 def add_cli_args(original: Original, parser: argparse.ArgumentParser) -> Any:
     result = original(parser)
-    add_flags(parser)
-    try:
-        plugin.check_entry()
-    except ChunkFlowError as error:
-        # With a hook missing the flag would parse and then be dropped.
-        parser._option_string_actions[f"--{SWITCH}"].type = lambda _, e=error: _exit_with(e)
+    add_flags(parser, _StoreIfHooked)
     return result
 
 

@@ -28,8 +28,10 @@ def enter_profiler(original: Original, profiler: Any) -> Any:
 def exit_profiler(original: Original, profiler: Any, *exception: Any) -> Any:
     rank = current_rank()
     if rank is not None and profiler._should_record_as_step():
-        for listener in filter(None, (rank.streamer, rank.meter)):
-            listener.end_step()
+        if rank.streamer:
+            rank.streamer.end_step()
+        if rank.meter:
+            rank.meter.end_step()
     return original(profiler, *exception)
 
 

@@ -16,7 +16,8 @@ from sglang_chunkflow.stats import STATS_ROUTE, RankStats
 HOST = "127.0.0.1"
 DEFAULT_VIDEO_FRAMES = 17
 MAX_SIDE, MAX_FRAMES = 8192, 1000
-_POLL_S = 0.01
+# A job is polled often enough to time it within 20 ms or 0.5%.
+_POLL_S, _POLL_SHARE = 0.02, 0.005
 
 
 class ServerError(Exception):
@@ -102,11 +103,12 @@ class Client:
         return base64.b64decode(reply["data"][0]["b64_json"])
 
     def _video(self, body: dict[str, Any]) -> bytes:
+        started = time.monotonic()
         job = self._call("POST", "/v1/videos", body).json()
         while job["status"] != "completed":
             if job["status"] == "failed":
                 raise ServerError(str((job.get("error") or {}).get("message", "the job failed")))
-            time.sleep(_POLL_S)
+            time.sleep(max(_POLL_S, _POLL_SHARE * (time.monotonic() - started)))
             job = self._call("GET", f"/v1/videos/{job['id']}").json()
         return self._call("GET", f"/v1/videos/{job['id']}/content").content
 

@@ -17,7 +17,7 @@ _HEADER = (
     "Host GiB",
     "Output",
 )
-_MATCHES = {True: "identical", False: "DIFFERS", None: "unchecked"}
+MATCHES = {True: "identical", False: "DIFFERS", None: "unchecked"}
 
 
 def grid(rows: Sequence[Sequence[str]]) -> str:
@@ -43,7 +43,7 @@ def _row(result: CaseResult, figures: Figures) -> list[str]:
         figures.request_peak_bytes,
         figures.host_bytes,
     )
-    output = "reference" if figures is result.resident else _MATCHES[result.matches(figures)]
+    output = "reference" if figures is result.resident else MATCHES[result.matches(figures)]
     return [
         _printable(figures.arm.name),
         spread(figures.step_ms, 1),

@@ -1,0 +1,7 @@
+# sglang serve --model-path Wan-AI/Wan2.1-T2V-14B-Diffusers --config configs/wan2.1-t2v-14b.yaml
+# The DiT is 29 GB in BF16. The UMT5 text encoder runs in FP32, at 23 GB, so it streams too.
+model_path: Wan-AI/Wan2.1-T2V-14B-Diffusers
+chunkflow: true
+chunkflow_resident: auto
+component_residency:
+  text_encoder: layerwise-offload

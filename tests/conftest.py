@@ -1,0 +1,37 @@
+from functools import cache
+
+import pytest
+import torch
+
+from sglang_chunkflow.device.cpu import CpuDevice
+from sglang_chunkflow.lab.models.catalog import MODELS
+from sglang_chunkflow.lab.models.write import write_model
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A family's name gives the folder of its tiny model, named so that SGLang recognises it."""
+
+    @cache
+    def write(family):
+        model = MODELS[f"{family}-tiny"]
+        folder = tmp_path_factory.mktemp("model") / model.default_folder
+        write_model(model.name, folder)
+        return folder
+
+    return write
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def make_device(request):
+    """Takes a seed, which orders the CPU device's streams."""
+    if request.param == "cpu":
+        return CpuDevice
+    from sglang_chunkflow.device.cuda import CudaDevice
+
+    return lambda seed=0: CudaDevice()

@@ -1,0 +1,49 @@
+"""An SGLang plugin for test servers: what a user's request cannot cause. TEST_FAULTS picks them."""
+
+import multiprocessing
+import os
+
+from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType, plugin_hook
+
+RUNTIME = "sglang.multimodal_gen.runtime."
+
+
+def failing_prompt():
+    """The prompt `fail` raises inside the first block, while later ones are in flight."""
+
+    @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformerBlock.forward", HookType.BEFORE)
+    def fail(*_, **__):
+        from sglang.multimodal_gen.runtime.managers.forward_context import get_forward_context
+
+        if get_forward_context().forward_batch.prompt == "fail":
+            raise RuntimeError("injected fault")
+
+
+def one_gpu():
+    """Every rank uses the first GPU. NCCL allows that only between hosts, so each poses as one."""
+
+    @plugin_hook(RUNTIME + "managers.gpu_worker.run_scheduler_process", HookType.AROUND)
+    def run(original, **arguments):
+        os.environ["NCCL_HOSTID"] = f"host-of-rank-{arguments['rank']}"
+        os.environ["NCCL_IB_DISABLE"] = "1"
+        return original(**{**arguments, "local_rank": 0})
+
+
+def no_plugin_in_workers():
+    """ChunkFlow's hooks are lost in workers, as when the plugin raises while it loads there."""
+    if multiprocessing.parent_process() is not None:
+        HookRegistry.apply_hooks = classmethod(lambda cls: None)
+
+
+def resident_out_of_memory():
+    @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformer3DModel.forward", HookType.BEFORE)
+    def run_out(model, *_, **__):
+        import torch
+
+        if not model.layerwise_offload_managers:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def register():
+    for name in os.environ.get("TEST_FAULTS", "").split():
+        globals()[name]()

@@ -1,0 +1,63 @@
+"""Real servers for tests. They run on the GPU where there is one."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from sglang_chunkflow.lab.client import Request, Shape
+from sglang_chunkflow.lab.server import Server
+
+ON_GPU = torch.cuda.is_available()
+TWO_RANKS = ["--num-gpus", "2", "--ulysses-degree", "2"]
+
+
+def environment(*faults, measure=True):
+    path = [str(Path(__file__).parent / "plugins"), os.environ.get("PYTHONPATH")]
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "TEST_FAULTS": " ".join(faults),
+        # Measuring also keeps the ranks' rendezvous off the network, which a CPU server does anyway.
+        "CHUNKFLOW_MEASURE": "1" if measure or ON_GPU else "0",
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def model_flags(folder):
+    placement = ["--performance-mode", "manual", "--attention-backend", "torch_sdpa"]
+    return ["--model-path", str(folder), *(placement if ON_GPU else [])]
+
+
+def two_requests(family):
+    """A first request, and a second of another size."""
+    frames = (None, None) if family == "flux" else (5, 9)
+    return [
+        Request(Shape(64, 64, frames[0]), steps=2, seed=1),
+        Request(Shape(128, 64, frames[1]), steps=2, seed=2),
+    ]
+
+
+@contextmanager
+def running(specs, logs):
+    """Starts one server for each name's (flags, environment), side by side."""
+    with ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(Server(flags, logs / f"{name}.log", variables))
+            for name, (flags, variables) in specs.items()
+        }
+        for server in servers.values():
+            server.wait_ready()
+        yield servers
+
+
+def outputs(servers, requests):
+    """Each server's (file, stats of every rank) for each request."""
+
+    def ask(server):
+        return [(server.client.generate(request), server.client.stats()) for request in requests]
+
+    with ThreadPoolExecutor(len(servers)) as pool:
+        return dict(zip(servers, pool.map(ask, servers.values()), strict=True))

@@ -1,0 +1,89 @@
+"""`chunkflow ab` as a command. `test_install.py` runs it bare, from installed packages."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from servers import environment, model_flags
+
+from sglang_chunkflow.cli.main import main
+from sglang_chunkflow.lab.report import load_report
+
+AB = [sys.executable, "-m", "sglang_chunkflow", "ab"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--request 832", "WIDTHxHEIGHT"),
+        ("--request 0x480", "sides go from 1 to 8192"),
+        ("--chunkflow-resident 40", "write 40%"),
+        ("--model-path ./nowhere", "neither a folder nor a hub id"),
+        ("some/model", "Name a model with --model-path"),
+        ("--port=30000", "sets --port itself"),
+        ("--report pyproject.toml", "exists already"),
+        ("--report pyproject.toml/report.json", "Cannot write in"),
+        ("--show pyproject.toml", "Cannot read the report"),
+    ],
+)
+def test_bad_input_is_refused_at_once(arguments, message, capsys, monkeypatch, request):
+    monkeypatch.chdir(request.config.rootpath)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert main(["ab", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_help_page_lists_every_flag(capsys):
+    assert main(["flags"]) == 0
+    page = capsys.readouterr().out
+    for name in ("", "-resident", "-memory", "-chunk-size", "-yield"):
+        assert f"--chunkflow{name} " in page
+
+
+@pytest.mark.server
+def test_arm_that_runs_out_of_memory_is_reported(tiny_model, tmp_path):
+    flags = ["--steps=2", "--repeats=1", "--chunkflow-resident=50%", "--report=report.json"]
+    result = subprocess.run(
+        [*AB, *model_flags(tiny_model("wan")), *flags],
+        cwd=tmp_path,
+        env={**os.environ, **environment("resident_out_of_memory")},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "no offload ran out of memory" in result.stdout
+    assert "unchecked" in result.stdout and "identical" not in result.stdout
+    ours, resident, stock, *_ = load_report(tmp_path / "report.json").arms
+    assert resident.cases[0].failure.out_of_memory
+    block_bytes = stock.ranks[0].block_lists[0].nbytes // 4
+    assert stock.ranks[0].weight_bytes == stock.ranks[0].fixed_bytes + 3 * block_bytes
+    assert stock.ranks[0].weight_bytes <= ours.ranks[0].weight_bytes
+    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report-logs"}
+
+
+@pytest.mark.server
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_server_outlives_it(tiny_model, tmp_path, how):
+    with subprocess.Popen(
+        [*AB, *model_flags(tiny_model("wan"))],
+        cwd=tmp_path,
+        env={**os.environ, **environment(), "TMPDIR": str(tmp_path)},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as run:
+        while not any("Loading" in log.read_text() for log in tmp_path.glob("*-logs/*.log")):
+            assert run.poll() is None
+            time.sleep(0.2)
+        family = psutil.Process(run.pid).children(recursive=True)
+        assert len(family) >= 2
+        run.send_signal(how)
+        errors = run.communicate(timeout=60)[1]
+    survivors = psutil.wait_procs(family, timeout=10)[1]
+    assert [p for p in survivors if p.status() != psutil.STATUS_ZOMBIE] == []
+    if how == signal.SIGINT:
+        assert run.returncode == 130 and "Traceback" not in errors

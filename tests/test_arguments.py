@@ -1,0 +1,175 @@
+"""Our options on SGLang's real `ServerArgs`, in this process."""
+
+import argparse
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from sglang.multimodal_gen.runtime.platforms import current_platform
+from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, apply_plugin_hooks
+
+from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.engine.activation import activation_of
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.settings import Settings
+from sglang_chunkflow.units import GIB
+
+CONFIGS = {
+    "wan2.2-ti2v-5b": ("wan", "Wan2_2_TI2V_5B_Config"),
+    "wan2.1-t2v-14b": ("wan", "WanT2V720PConfig"),
+    "flux.1-dev": ("flux", "FluxPipelineConfig"),
+    "hunyuanvideo": ("hunyuan", "HunyuanConfig"),
+}
+CONFIG_FOLDER = Path(__file__).parents[1] / "configs"
+
+
+@pytest.fixture
+def ServerArgs():
+    apply_plugin_hooks()
+    from sglang.multimodal_gen.runtime.server_args import ServerArgs
+
+    return ServerArgs
+
+
+@pytest.fixture
+def parse(ServerArgs, tiny_model, monkeypatch):
+    """What `sglang serve` does with its command line."""
+    from sglang.multimodal_gen.runtime.entrypoints.cli.serve import add_multimodal_gen_serve_args
+
+    def parse(*flags, family="wan"):
+        argv = ["--model-path", str(tiny_model(family)), *map(str, flags)]
+        monkeypatch.setattr(sys, "argv", ["sglang", "serve", *argv])
+        parser = add_multimodal_gen_serve_args(argparse.ArgumentParser())
+        return ServerArgs.from_cli_args(*parser.parse_known_args(argv))
+
+    return parse
+
+
+def settings_of(server_args):
+    return activation_of(server_args).settings
+
+
+def test_without_the_flag_nothing_is_added(parse):
+    server_args = parse()
+    assert activation_of(server_args) is None
+    assert server_args.component_residency is None and not server_args.dit_layerwise_offload
+    assert activation_of(parse("--chunkflow", "off")) is None
+
+
+def test_command_line_reaches_workers(parse):
+    flags = ["--chunkflow", "--chunkflow-res=40%", "--chunkflow-memory", "12 GiB"]
+    in_worker = pickle.loads(pickle.dumps(parse(*flags, "--chunkflow-yield", "OFF")))
+    assert settings_of(in_worker) == Settings(0.4, 12 * GIB, None, False)
+
+
+def test_python_api(ServerArgs, tiny_model):
+    given = {"model_path": str(tiny_model("wan")), "chunkflow": True, "chunkflow_resident": 0.25}
+    assert settings_of(ServerArgs.from_kwargs(**given)) == Settings(resident=0.25)
+    assert settings_of(ServerArgs.from_dict(given)) == Settings(resident=0.25)
+    with pytest.raises(ChunkFlowError, match="write 25%"):
+        ServerArgs.from_kwargs(**{**given, "chunkflow_resident": 25})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("suffix", [".yaml", ".json"])
+def test_config_file_as_editors_save_it(parse, tmp_path, suffix, encoding):
+    options = {"chunkflow": True, "chunkflow-resident": 0.5, "chunkflow_memory": "2g"}
+    text = json.dumps(options, indent=1) if suffix == ".json" else yaml.dump(options)
+    config = tmp_path / f"config{suffix}"
+    config.write_text(text, encoding=encoding, newline="\r\n")
+    server_args = parse("--config", config, "--chunkflow-resident", "0.1")
+    assert settings_of(server_args) == Settings(resident=0.1, memory=2 * GIB)
+
+
+def test_every_shipped_config_is_tested():
+    assert {path.stem for path in CONFIG_FOLDER.glob("*.yaml")} == CONFIGS.keys()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_shipped_config_loads(parse, name):
+    path, (family, pipeline_config) = CONFIG_FOLDER / f"{name}.yaml", CONFIGS[name]
+    model_id = yaml.safe_load(path.read_text())["model_path"].split("/")[1]
+    server_args = parse("--config", path, "--model-id", model_id, family=family)
+    assert type(server_args.pipeline_config).__name__ == pipeline_config
+    assert settings_of(server_args) == Settings()
+    for component in ("transformer", "text_encoder"):
+        assert server_args.explicit_residency_mode(component) == "layerwise-offload"
+
+
+@pytest.fixture
+def small_gpu(monkeypatch):
+    """SGLang's placement policy only runs on a GPU."""
+    answers = {
+        "is_cpu": False,
+        "is_cuda": True,
+        "get_available_gpu_memory": 0.001,
+        "get_device_total_memory": 24 * GIB,
+        "device_shares_host_memory": False,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(current_platform, name, lambda *_, a=answer, **__: a)
+
+
+def placements(server_args):
+    return [server_args.residency_mode(name) for name in ("transformer", "text_encoder", "vae")]
+
+
+def test_dit_joins_what_sglang_offloads_anyway(parse, small_gpu):
+    stock, ours = placements(parse()), placements(parse("--chunkflow"))
+    assert stock[1:] == ours[1:] == ["layerwise-offload"] * 2
+    assert ours[0] == "layerwise-offload"
+
+
+@pytest.mark.parametrize(
+    "flags", [("--component-residency", "vae=resident"), ("--vae-cpu-offload", "false")]
+)
+def test_explicit_placement_stands(parse, small_gpu, flags):
+    assert placements(parse("--chunkflow", *flags)) == [*["layerwise-offload"] * 2, "resident"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--component-residency dit=resident", "--component-residency places the DiT elsewhere"),
+        ("--component-residency all=component-offload", "places the DiT elsewhere"),
+        ("--dit-cpu-offload true", "--dit-cpu-offload true places"),
+        ("--dit-layerwise-offload false", "--dit-layerwise-offload false places"),
+        ("--cpu-offload-components dit", "--cpu-offload-components places"),
+        ("--dit-layerwise-resident-layers 4", "use --chunkflow-resident"),
+        ("--dit-offload-prefetch-size 2", "Leave it out"),
+        ("--lora-path style.safetensors", "does not support --lora-path"),
+        ("--enable-torch-compile true", "does not support --enable-torch-compile"),
+        ("--backend diffusers", "does not support --backend diffusers"),
+        ("--chunkflow-chunk-size 1k", "smallest chunk is 64KiB"),
+    ],
+)
+def test_refused_before_anything_loads(parse, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        parse("--chunkflow", *flags.split())
+
+
+def test_other_sglang_version_stops_only_chunkflow(parse, monkeypatch, ServerArgs):
+    monkeypatch.setattr("sglang.version.__version__", "0.5.24")
+    assert activation_of(parse()) is None
+    message = r"supports SGLang 0\.5\.23, and this is 0\.5\.24"
+    with pytest.raises(SystemExit, match=message):
+        parse("--chunkflow")
+    with pytest.raises(ChunkFlowError, match=message):
+        ServerArgs.from_kwargs(model_path="unused", chunkflow=True)
+
+
+def test_flag_is_refused_when_the_hook_that_reads_it_is_missing(parse, monkeypatch):
+    from sglang.multimodal_gen.runtime.entrypoints.cli.serve import add_multimodal_gen_serve_args
+
+    (target,) = (name for name in targets.ENTRY if name.endswith("from_dict"))
+    monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched - {target})
+    with pytest.raises(SystemExit, match="from_dict is not hooked"):
+        add_multimodal_gen_serve_args(argparse.ArgumentParser()).parse_args(["--chunkflow"])
+
+
+def test_name_that_sglang_lacks_is_refused_by_name():
+    with pytest.raises(ChunkFlowError, match=r"cannot hook sglang\.version\.renamed"):
+        plugin.install({"sglang.version.renamed": "collectives:exchange"})

@@ -1,0 +1,116 @@
+"""The manager under SGLang's real mixin, on toy models with one past or likely fault each."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.settings import Settings
+
+
+@pytest.fixture
+def offload(make_device, monkeypatch):
+    """Takes a model to the point at which a worker would serve it."""
+    plugin.install(targets.SERVER)
+    from sglang.multimodal_gen.runtime.managers.memory_managers import layerwise_offload as stock
+
+    from sglang_chunkflow.engine import rank as ranks
+
+    device = make_device()
+    if device.name == "CPU":
+        if torch.cuda.is_available():
+            pytest.skip("SGLang takes the GPU where there is one")
+        monkeypatch.setattr(torch, "get_device_module", lambda: torch.cpu)
+        monkeypatch.setattr(torch.cpu, "current_device", lambda: None)
+
+    class Toy(nn.Module, stock.LayerwiseOffloadableModuleMixin):
+        def forward(self, x):
+            for name in self.layer_names:
+                for block in self.get_submodule(name):
+                    x = block(x)
+            return x
+
+    def offload(lists, component="transformer", resident=0.0, **outside):
+        rank = ranks.Rank(None, SimpleNamespace(settings=Settings(resident, yielding=False)))
+        rank.device = device
+        monkeypatch.setattr(ranks, "_current", rank)
+        model = Toy()
+        for name, module in {**lists, **outside}.items():
+            model.add_module(name, module)
+        model.layer_names = list(lists)
+        reference = copy.deepcopy(model).to(device.torch_device)
+        server_args = SimpleNamespace(
+            performance_mode="manual",
+            pin_cpu_memory=device.name != "CPU",
+            layerwise_tuning_for=lambda *_, **__: (0, 0, "leading", "forward"),
+        )
+        model.configure_layerwise_offload(server_args, component_name=component)
+        return model, reference, torch.randn(1, 3, 8, device=device.torch_device)
+
+    with torch.no_grad():
+        yield offload
+
+
+def linears(count):
+    return nn.ModuleList(nn.Linear(8, 8) for _ in range(count))
+
+
+def test_lists_share_one_schedule(offload):
+    model, reference, x = offload({"joint": linears(2), "single": linears(5)}, resident=0.4)
+    for _ in range(3):
+        assert torch.equal(model(x), reference(x))
+    first, second = model.layerwise_offload_managers
+    assert first._hooks is second._hooks
+    assert first._hooks.model.on_demand_loads == 0
+
+
+def test_encoders_keep_the_stock_manager(offload):
+    model, _, _ = offload({"blocks": linears(2)}, component="text_encoder")
+    assert type(model.layerwise_offload_managers[0]).__name__ == "LayerwiseOffloadManager"
+
+
+def test_released_parameters_take_no_memory_and_sglang_knows_them(offload):
+    from sglang.multimodal_gen.runtime.managers.memory_managers import layerwise_offload as stock
+
+    model, reference, _ = offload({"blocks": linears(2)})
+    weight = model.blocks[1].weight
+    assert weight.shape == (8, 8) and weight.untyped_storage().nbytes() <= 16
+    assert stock.is_offload_placeholder(weight)
+    assert not stock.is_offload_placeholder(reference.blocks[1].weight)
+    stored = model.layerwise_offload_managers[0].get_cpu_weight("blocks.1.weight")
+    assert torch.equal(stored, reference.blocks[1].weight.cpu())
+
+
+def test_tied_weights_stay_on_the_device(offload):
+    blocks, head = linears(4), nn.Linear(8, 8)
+    blocks[2].weight, head.weight = blocks[0].weight, blocks[3].weight
+    model, reference, x = offload({"blocks": blocks}, head=head)
+    assert torch.equal(model.head(model(x)), reference.head(reference(x)))
+
+
+def test_fp32_norm_cache_does_not_keep_the_ring_from_the_vae(offload):
+    from sglang.multimodal_gen.runtime.layers.layernorm import FP32LayerNorm
+
+    model, _, x = offload({"blocks": nn.ModuleList(FP32LayerNorm(8) for _ in range(3))})
+    rings = []
+    model.blocks[0].register_forward_pre_hook(
+        lambda block, _: rings.append(StorageWeakRef(block.weight.untyped_storage()))
+    )
+    model(x)
+    assert not rings[0].expired()
+    model.layerwise_offload_managers[0].release_after_use()
+    assert rings[0].expired()
+
+
+def test_changing_weights_is_refused_and_the_model_still_runs(offload):
+    model, reference, x = offload({"blocks": linears(3)})
+    with pytest.raises(ChunkFlowError, match="weight updates"):
+        model.layerwise_offload_managers[0].update_cpu_weights({"blocks.0.bias": torch.zeros(8)})
+    with pytest.raises(ChunkFlowError, match="turning offload off"):
+        model.disable_offload()
+    assert torch.equal(model(x), reference(x))

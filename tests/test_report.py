@@ -1,0 +1,111 @@
+"""From samples to figures, the saved format, and stock's settings at equal memory."""
+
+import json
+
+import pytest
+
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.lab.client import Request, Shape
+from sglang_chunkflow.lab.figures import case_results, chunkflow_passed
+from sglang_chunkflow.lab.report import Arm, Case, Report, Sample, load_report, save_report
+from sglang_chunkflow.lab.stock_settings import candidates
+from sglang_chunkflow.lab.table import render
+from sglang_chunkflow.stats import BlockList, Measurement, RankStats
+
+
+def arm(kind, step_ms, latents="a", finite=True, **stats):
+    measured = Measurement(
+        step_ms=[9999, *step_ms],
+        collective_ms=[0] + [20] * len(step_ms),
+        latents_sha256=latents,
+        latents_finite=finite,
+        link_bytes_per_s=50e9 if kind == "chunkflow" else None,
+    )
+    sample = Sample(1.0, "file", 0, [RankStats(0, "GPU", measured=measured, **stats)])
+    return Arm(kind, kind, [], {}, cases=[Case(Request(Shape(64, 64), 4), [sample])])
+
+
+def report(ours, resident_ms=100):
+    others = [arm("resident", [resident_ms]), arm("stock", [300]), arm("stock", [252], "b")]
+    return Report(
+        created="",
+        model="m",
+        random_weights=True,
+        method="measured",
+        packages={},
+        arms=[ours, *others],
+    )
+
+
+@pytest.mark.parametrize(
+    ("resident_ms", "yielding", "bound"), [(100, False, 200), (100, True, 220), (205, False, 205)]
+)
+def test_bound(resident_ms, yielding, bound):
+    ours = arm("chunkflow", [210], streamed_bytes_per_step=10**10, yielding=yielding)
+    (result,) = case_results(report(ours, resident_ms))
+    assert result.bound_ms(result.ours) == pytest.approx(bound)
+
+
+def test_table():
+    text = render(report(arm("chunkflow", [208, 210, 230], streamed_bytes_per_step=10**10)))
+    (row,) = (line for line in text.splitlines() if line.startswith("| chunkflow"))
+    assert "210.0 (208.0-230.0)" in row and "+5.0%" in row and "identical" in row
+    assert "1.20x a step" in text and "set by the link" in text and "random weights" in text
+    assert text.count("DIFFERS") == 1
+
+
+def test_equal_files_do_not_hide_other_or_broken_latents():
+    assert chunkflow_passed(report(arm("chunkflow", [1])))
+    assert not chunkflow_passed(report(arm("chunkflow", [1], latents="b")))
+    assert not chunkflow_passed(report(arm("chunkflow", [1], finite=False)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_saved_report_opens_whole(tmp_path, encoding):
+    path, saved = tmp_path / "report.json", report(arm("chunkflow", [1.5]))
+    save_report(saved, path)
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert load_report(path) == saved
+
+
+def test_newer_format_is_refused(tmp_path):
+    path = tmp_path / "report.json"
+    path.write_text(json.dumps({"format": "chunkflow-ab", "version": 2}))
+    with pytest.raises(ChunkFlowError, match="version is 2; upgrade"):
+        load_report(path)
+
+
+@pytest.mark.parametrize("typed", ["832x480x17", "832 X 480 X 17", "832*480*17", " 832,480,17 "])
+def test_shape_as_typed(typed):
+    assert Shape.parse(typed) == Shape(832, 480, 17)
+
+
+@pytest.mark.parametrize(
+    ("blocks_of_memory", "expected"),
+    [
+        (1, ["prefetch 1"]),
+        (2, ["prefetch 1"]),
+        (3, ["prefetch 1, resident 1 permanent", "prefetch 1, resident 1 forward", "prefetch 2"]),
+        (
+            12.5,
+            [
+                "prefetch 1, resident 10 permanent",
+                "prefetch 1, resident 10 forward",
+                "prefetch 2, resident 9 permanent",
+                "prefetch 2, resident 9 forward",
+            ],
+        ),
+        (30, ["prefetch 1, resident 30 permanent", "prefetch 1, resident 30 forward"]),
+    ],
+)
+def test_stock_gets_the_most_that_fits(blocks_of_memory, expected):
+    found = candidates([BlockList("transformer", 30, 3000)], int(blocks_of_memory * 100))
+    assert list(map(str, found)) == expected
+
+
+def test_stock_with_two_lists_holds_three_blocks_and_fills_its_memory():
+    flux = [BlockList("transformer", 19, 19 * 680), BlockList("transformer", 38, 38 * 283)]
+    assert candidates(flux, 0)[0].block_bytes(flux) == 2 * 680 + 283
+    assert all(
+        12000 - 680 < option.block_bytes(flux) <= 12000 for option in candidates(flux, 12000)
+    )
