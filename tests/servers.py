@@ -19,7 +19,7 @@ def environment(*faults, measure=True):
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         "TEST_FAULTS": " ".join(faults),
-        # Measuring also keeps the ranks' rendezvous off the network, which a CPU server does anyway.
+        # Measuring also keeps the ranks' rendezvous off the network, as a CPU server does anyway.
         "CHUNKFLOW_MEASURE": "1" if measure or ON_GPU else "0",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
@@ -28,7 +28,7 @@ def environment(*faults, measure=True):
 
 def model_flags(folder):
     placement = ["--performance-mode", "manual", "--attention-backend", "torch_sdpa"]
-    return ["--model-path", str(folder), *(placement if ON_GPU else [])]
+    return ["--model-path", str(folder), "--sleep-on-idle", *(placement if ON_GPU else [])]
 
 
 def two_requests(family):

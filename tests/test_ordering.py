@@ -1,4 +1,4 @@
-"""No block reads bytes that have not arrived or were overwritten, however the streams interleave."""
+"""No block reads bytes that have not arrived or were overwritten, however streams interleave."""
 
 import random
 from contextlib import nullcontext

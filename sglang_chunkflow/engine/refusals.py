@@ -62,8 +62,12 @@ def check_resolved(server_args: Any) -> None:
 
 
 def guard_requests(handlers: dict[type, Callable[..., Any]]) -> None:
-    for request, feature in _REQUESTS.items():
-        handlers[request] = lambda _, feature=feature: OutputBatch(error=_message(feature))
+    def decline(requests: list[Any]) -> Any:
+        # The LoRA routes read `error`, and the weight routes read `output`.
+        message = _message(_REQUESTS[type(requests[0])])
+        return OutputBatch(error=message, output={"success": False, "message": message})
+
+    handlers.update(dict.fromkeys(_REQUESTS, decline))
 
 
 def convert_to_lora(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
