@@ -19,7 +19,7 @@ from sglang_chunkflow.lab.report import Report, load_report
 
 TRANSPORTS = ("copy engine", "kernel")
 # One rank's share of the work. Wan 14B makes a token of 16x16 pixels and 4 frames.
-SHAPES = (Shape(832, 240, 17), Shape(832, 240, 33), Shape(832, 240, 49), Shape(832, 240, 81))
+SHAPES = (Shape(832, 240, 17), Shape(832, 240, 33), Shape(832, 240, 49))
 HEADER = (
     "Tokens a rank",
     "Transport",

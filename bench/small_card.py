@@ -21,7 +21,7 @@ from sglang_chunkflow.lab.server import Server
 from sglang_chunkflow.units import GIB
 
 CARD_GIB = 24
-SHAPES = (Shape(832, 480, 17), Shape(832, 480, 81), Shape(1280, 720, 33))
+SHAPES = (Shape(832, 480, 17), Shape(832, 480, 81))
 HEADER = ("Request", "Last step s", "Residents GiB", "Weights GiB", "Denoise GiB", "Request GiB")
 
 
@@ -54,7 +54,7 @@ def main() -> None:
     with Server([*model.flags, "--chunkflow", *server_flags], args.log, environment) as server:
         server.wait_ready()
         print(f"{model.name}: ready after {time.perf_counter() - started:.0f} s", flush=True)
-        print(table.grid([HEADER, *(serve(server, shape) for shape in SHAPES)]))
+        print(table.grid([HEADER, *(serve(server, shape) for shape in SHAPES)]), flush=True)
         print(f"Host memory: {server.host_bytes() / GIB:.1f} GiB")
     del ballast
 

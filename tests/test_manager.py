@@ -96,10 +96,11 @@ def test_tied_weights_stay_on_the_device(offload):
 def test_fp32_norm_cache_does_not_keep_the_ring_from_the_vae(offload):
     from sglang.multimodal_gen.runtime.layers.layernorm import FP32LayerNorm
 
-    model, _, x = offload({"blocks": nn.ModuleList(FP32LayerNorm(8) for _ in range(3))})
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), FP32LayerNorm(8)) for _ in range(3))
+    model, _, x = offload({"blocks": blocks})
     rings = []
     model.blocks[0].register_forward_pre_hook(
-        lambda block, _: rings.append(StorageWeakRef(block.weight.untyped_storage()))
+        lambda block, _: rings.append(StorageWeakRef(block[0].weight.untyped_storage()))
     )
     model(x)
     assert not rings[0].expired()
@@ -114,3 +115,17 @@ def test_changing_weights_is_refused_and_the_model_still_runs(offload):
     with pytest.raises(ChunkFlowError, match="turning offload off"):
         model.disable_offload()
     assert torch.equal(model(x), reference(x))
+
+
+def test_fp32_norm_cache_fills_once_as_without_offload(offload):
+    """Compiled norms trace the cache. Other hits and misses give other graphs, and other bits."""
+    from sglang.multimodal_gen.runtime.layers.layernorm import FP32LayerNorm
+
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), FP32LayerNorm(8)) for _ in range(3))
+    model, _, x = offload({"blocks": blocks})
+    model(x)
+    first = [block[1]._weight_fp32_cache for block in model.blocks]
+    for _ in range(2):
+        model.layerwise_offload_managers[0].release_after_use()
+        model(x)
+        assert all(b[1]._weight_fp32_cache is e for b, e in zip(model.blocks, first, strict=True))

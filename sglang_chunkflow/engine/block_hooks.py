@@ -9,10 +9,6 @@ import torch
 from sglang_chunkflow.streaming.host_store import HostBlock
 from sglang_chunkflow.streaming.streamer import Streamer
 
-# FP32LayerNorm caches its parameters by address. For FP32 weights the entry is a view, which
-# would keep the whole ring allocated.
-_ADDRESS_CACHES = ("_weight_fp32_cache", "_bias_fp32_cache")
-
 
 def _hidden_bytes(arguments: Sequence[Any]) -> int:
     """The size of the largest [batch, tokens, width] input, or failing that of any input."""
@@ -31,20 +27,16 @@ class BlockHooks:
     ) -> None:
         self.model = streamer.add(blocks, fixed_bytes)
         self._streamer = streamer
-        self._layers = [layer for module in modules for layer in module.modules()]
         for block, module in enumerate(modules):
             module.register_forward_pre_hook(partial(self._enter, block), with_kwargs=True)
             module.register_forward_hook(partial(self._leave, block), always_call=True)
 
     def finish(self, *, reset: bool) -> None:
         """Denoising has ended. A reset frees the residents however much room there is."""
-        if self.model.is_open:
-            for layer in self._layers:
-                for cache in _ADDRESS_CACHES:
-                    vars(layer).pop(cache, None)
-            self._streamer.close(self.model)
         if reset:
             self.model.close(keep_residents=False)
+        elif self.model.is_open:
+            self._streamer.close(self.model)
 
     def _enter(self, block: int, _: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # Opening this late tells the size of the request, and keeps memory free for the encoders.

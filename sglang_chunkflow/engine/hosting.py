@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from sglang.multimodal_gen.runtime.layers.layernorm import FP32LayerNorm
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 from torch.distributed.tensor import DTensor
 
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def block_parameters(model: Any, list_name: str, count: int) -> list[dict[str, torch.Tensor]]:
-    """Each block's own parameters. One that is tied to anything outside it stays on the device."""
+    """What streams of each block. A parameter tied to anything outside it stays on the device."""
     pattern = re.compile(rf"{re.escape(list_name)}\.(\d+)\.")
     if any(map(pattern.match, model.layer_names)):
         refuse("a model whose block lists are nested")
@@ -28,6 +29,12 @@ def block_parameters(model: Any, list_name: str, count: int) -> list[dict[str, t
     for name, parameter in model.named_parameters(remove_duplicate=False):
         match = pattern.match(name)
         owners[id(parameter)].add(int(match[1]) if match else None)
+    # FP32LayerNorm caches its few kilobytes by address. A moving address would keep the ring
+    # alive through the cache, and split SGLang's compiled norms into graphs that round differently.
+    for layer in model.modules():
+        if isinstance(layer, FP32LayerNorm):
+            for parameter in layer.parameters():
+                owners[id(parameter)].add(None)
     blocks: list[dict[str, torch.Tensor]] = [{} for _ in range(count)]
     for name, parameter in model.named_parameters():
         block, *others = owners[id(parameter)]

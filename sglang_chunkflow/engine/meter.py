@@ -22,16 +22,12 @@ class _Step:
 class Meter:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._link_bytes_per_s: float | None = None
         self._steps: list[_Step] = []
         self._in_step: _Step | None = None
         self._in_collective = False
         self._latents: torch.Tensor | None = None
         self._denoise_peak = self._request_peak = 0
         self.stock_block_bytes = 0
-
-    def measure_link(self) -> None:
-        self._link_bytes_per_s = link_bandwidth(self._device)
 
     @contextmanager
     def request(self) -> Iterator[None]:
@@ -84,8 +80,10 @@ class Meter:
             collective_ms=[sum(elapsed(*span) for span in s.collectives) for s in self._steps],
             denoise_peak_bytes=self._denoise_peak,
             request_peak_bytes=self._request_peak,
-            link_bytes_per_s=self._link_bytes_per_s,
         )
+        if self._device.torch_device.type != "cpu":
+            # Each time, because other users of the host move it by several percent.
+            result.link_bytes_per_s = link_bandwidth(self._device)
         if self._latents is not None:
             latents = self._latents.cpu().flatten()
             result.latents_sha256 = hashlib.sha256(

@@ -46,8 +46,6 @@ def start_scheduler(
     rank.streamer.check_room()
     refusals.guard_requests(scheduler.request_handlers)
     _free_on_sleep(rank.streamer, scheduler.request_handlers)
-    if rank.meter and not current_platform.is_cpu():
-        rank.meter.measure_link()
 
 
 def _free_on_sleep(streamer: Streamer, handlers: dict[type, Original]) -> None:

@@ -18,6 +18,7 @@ from sglang_chunkflow.lab.client import Request, ServerError, Shape
 from sglang_chunkflow.lab.report import Arm, Case, Failure, Report, Sample, save_report
 from sglang_chunkflow.lab.server import Server
 from sglang_chunkflow.lab.subject import Subject
+from sglang_chunkflow.stats import RankStats
 
 _WARM_UP_STEPS = 2
 _PIPELINE_OFF = {"SGLANG_DIFFUSION_ULYSSES_PIPELINE_GROUPS": "0"}
@@ -52,11 +53,15 @@ def compare(trial: Trial, path: Path) -> Report:
     logs.mkdir(parents=True, exist_ok=True)
     for number, arm in enumerate(_arms(trial), start=1):
         log = logs / f"{number}-{arm.kind}.log"
-        _run(arm, trial, log)
+        try:
+            _run(arm, trial, log)
+        finally:
+            report.arms.append(arm)
+            if report.arms[0].cases:  # An interrupt keeps every case that has finished.
+                save_report(report, path)
         if number == 1 and arm.failure and not arm.failure.out_of_memory:
             raise ChunkFlowError(f"The server did not start: {arm.failure.message}\nLog: {log}")
-        report.arms.append(arm)
-        save_report(report, path)
+    save_report(report, path)
     return report
 
 
@@ -71,16 +76,29 @@ def _arms(trial: Trial) -> Iterator[Arm]:
     found = [stock_settings.StockSettings(1, 0, "forward")]
     variants: dict[str, dict[str, str]] = {"": {}}
     if ranks := ours.ranks:
-        memory = max(rank.resident_bytes + rank.buffer_bytes for rank in ranks)
+        memory = max(map(_block_bytes, ranks))
         found = stock_settings.candidates(ranks[0].block_lists, memory)
         if ranks[0].device == "CPU":
             found = found[:1]  # There is no fastest where timings mean nothing.
         elif any(rank.rank for rank in ranks):
             variants[", no pipeline"] = _PIPELINE_OFF
+    served = set()
     for settings in found:
+        # Residents that outlive a request are never slower, where there is room for them.
+        if replace(settings, lifetime="permanent") in served:
+            continue
         for suffix, environment in variants.items():
             name = f"stock ({settings}{suffix})"
-            yield Arm("stock", name, [off, *settings.flags], {MEASURE: "stock", **environment})
+            arm = Arm("stock", name, [off, *settings.flags], {MEASURE: "stock", **environment})
+            yield arm
+            if arm.cases and not any(case.failure for case in arm.cases):
+                served.add(settings)
+
+
+def _block_bytes(rank: RankStats) -> int:
+    """ChunkFlow's device memory for blocks, with the few parameters that it never hosts."""
+    unhosted = max(0, sum(entry.nbytes for entry in rank.block_lists) - rank.host_bytes)
+    return rank.resident_bytes + rank.buffer_bytes + unhosted
 
 
 def _run(arm: Arm, trial: Trial, log: Path) -> None:

@@ -4,10 +4,11 @@ import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from sglang_chunkflow.lab.report import Arm, Case, Failure, Report
+from sglang_chunkflow.lab.report import Arm, Case, Failure, Report, Sample
 from sglang_chunkflow.stats import Measurement
 
 _ORDER = ("resident", "stock", "chunkflow")
+_INTERRUPTED = Failure("the comparison was interrupted", out_of_memory=False)
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,15 @@ class Figures:
     host_bytes: int
     streamed_bytes: int
     yielding: bool
-    link_bytes_per_s: float | None
+    # The slowest rank's, after each sample.
+    link_bytes_per_s: list[float]
     # The hashes of the final latents and of the returned file, for every sample.
     outputs: frozenset[tuple[str | None, str]]
     finite: bool
+
+
+def _link_speed(sample: Sample) -> float:
+    return min((rank.measured and rank.measured.link_bytes_per_s) or 0 for rank in sample.ranks)
 
 
 def _figures(arm: Arm, case: Case) -> Figures:
@@ -62,7 +68,7 @@ def _figures(arm: Arm, case: Case) -> Figures:
         host_bytes=max(sample.host_bytes for sample in case.samples),
         streamed_bytes=max(rank.streamed_bytes_per_step for rank in ranks),
         yielding=any(rank.yielding for rank in ranks),
-        link_bytes_per_s=min(filter(None, (m.link_bytes_per_s for m in measured)), default=None),
+        link_bytes_per_s=[speed for speed in map(_link_speed, case.samples) if speed],
         outputs=frozenset(
             (m.latents_sha256, sample.output_sha256)
             for m, sample in zip(leaders, case.samples, strict=True)
@@ -78,12 +84,14 @@ class CaseResult:
         self.finished: list[Figures] = []
         self.failed: list[tuple[Arm, Failure]] = []
         for arm in sorted(report.arms, key=lambda arm: _ORDER.index(arm.kind)):
-            if failure := arm.failure or arm.cases[index].failure:
+            failure = arm.cases[index].failure if index < len(arm.cases) else _INTERRUPTED
+            if failure := arm.failure or failure:
                 self.failed.append((arm, failure))
             else:
                 self.finished.append(_figures(arm, arm.cases[index]))
-        self.request = next(arm.cases[index].request for arm in report.arms if arm.cases)
+        self.request = next(arm.cases[index].request for arm in report.arms if arm.cases[index:])
         self.resident, self.stock, self.ours = map(self._fastest, _ORDER)
+        self.link_bytes_per_s = Spread.of(s for f in self.finished for s in f.link_bytes_per_s)
 
     def _fastest(self, kind: str) -> Figures | None:
         arms = [figures for figures in self.finished if figures.arm.kind == kind]
@@ -91,10 +99,10 @@ class CaseResult:
 
     @property
     def link_ms(self) -> float | None:
-        """How long ChunkFlow's bytes for one step occupy the link."""
-        if self.ours is None or self.ours.link_bytes_per_s is None:
+        """How long ChunkFlow's bytes for one step occupy the link, at the best speed seen."""
+        if self.ours is None or not self.link_bytes_per_s.high:
             return None
-        return self.ours.streamed_bytes / self.ours.link_bytes_per_s * 1e3
+        return self.ours.streamed_bytes / self.link_bytes_per_s.high * 1e3
 
     def bound_ms(self, figures: Figures) -> float | None:
         """The step time that no schedule beats at this memory."""

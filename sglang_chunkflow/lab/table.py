@@ -68,8 +68,12 @@ def _notes(result: CaseResult, on_cpu: bool) -> list[str]:
         notes.append("With no resident run, outputs are unchecked and the bound is the link's.")
     elif result.matches(ours) is None:
         notes.append("Outputs are unchecked: without offload, the same request gave two results.")
-    if ours.link_bytes_per_s and result.link_ms is not None:
-        terms = f"{ours.streamed_bytes / 1e9:.2f} GB at {ours.link_bytes_per_s / 1e9:.1f} GB/s"
+    if result.link_ms is not None:
+        link = result.link_bytes_per_s
+        terms = (
+            f"{ours.streamed_bytes / 1e9:.2f} GB at {link.high / 1e9:.1f} GB/s; "
+            f"its slowest reading was {link.low / 1e9:.1f}"
+        )
         paused = f" plus {ours.collective_ms.median:.1f} ms paused" if ours.yielding else ""
         computing = resident and result.bound_ms(ours) == resident.step_ms.median
         notes.append(
