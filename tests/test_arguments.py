@@ -140,6 +140,8 @@ def test_explicit_placement_stands(parse, small_gpu, flags):
         ("--cpu-offload-components dit", "--cpu-offload-components places"),
         ("--dit-layerwise-resident-layers 4", "use --chunkflow-resident"),
         ("--dit-offload-prefetch-size 2", "Leave it out"),
+        ("--dit-layerwise-residency-policy strided", "policy tunes stock offload"),
+        ("--dit-layerwise-residency-lifetime permanent", "lifetime tunes stock offload"),
         ("--lora-path style.safetensors", "does not support --lora-path"),
         ("--enable-torch-compile true", "does not support --enable-torch-compile"),
         ("--backend diffusers", "does not support --backend diffusers"),

@@ -109,3 +109,18 @@ def test_stock_with_two_lists_holds_three_blocks_and_fills_its_memory():
     assert all(
         12000 - 680 < option.block_bytes(flux) <= 12000 for option in candidates(flux, 12000)
     )
+
+
+def test_slow_collectives_do_not_loosen_the_bound():
+    ours = arm("chunkflow", [300], streamed_bytes_per_step=10**10, yielding=True)
+    ours.ranks[0].measured.collective_ms[1] = 100
+    (result,) = case_results(report(ours))
+    assert result.bound_ms(result.ours) == pytest.approx(220)
+
+
+def test_degraded_and_interrupted_runs_are_named():
+    saved = report(arm("chunkflow", [1], host_bytes=2048, pinned_bytes=1024))
+    saved.arms[-1].cases.clear()
+    text = render(saved)
+    assert "could not pin 1KiB" in text and "nothing streamed" in text
+    assert "stock failed: the comparison was interrupted" in text

@@ -88,7 +88,9 @@ class CudaDevice:
         free, total = torch.cuda.mem_get_info(self.torch_device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.torch_device))
         reachable = min(allowed, free + torch.cuda.memory_reserved(self.torch_device))
-        return reachable - torch.cuda.memory_allocated(self.torch_device)
+        # The gaps in partly used segments cannot serve one large buffer.
+        gaps = torch.cuda.memory_stats(self.torch_device).get("inactive_split_bytes.all.current", 0)
+        return reachable - torch.cuda.memory_allocated(self.torch_device) - gaps
 
     def take_peak_bytes(self) -> int:
         peak = torch.cuda.max_memory_allocated(self.torch_device)

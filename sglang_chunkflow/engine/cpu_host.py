@@ -20,9 +20,14 @@ def adjust_arguments(arguments: dict[str, Any]) -> None:
 
 def prepare(server_args: Any) -> None:
     plugin.install(targets.CPU)
-    # Layerwise offload calls both. The device must have no index: `.to("cpu:0")` copies, which
+    # Layerwise offload calls these. The device must have no index: `.to("cpu:0")` copies, which
     # would turn every placeholder into a full-size tensor.
-    vars(torch.cpu).update(current_device=lambda: None, empty_cache=lambda: None)
+    vars(torch.cpu).update(
+        current_device=lambda: None,
+        empty_cache=lambda: None,
+        memory_allocated=lambda: 0,
+        memory_reserved=lambda: 0,
+    )
     # SGLang compiles a few helpers on first use, which takes a minute and a C++ compiler.
     torch.compiler.set_stance("force_eager")
     server_args.pin_cpu_memory = False  # Stock offload would ask CUDA to pin.

@@ -15,9 +15,11 @@ from sglang_chunkflow.engine.refusals import refuse
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.binding import unbind
 from sglang_chunkflow.streaming.host_store import HostBlock
-from sglang_chunkflow.units import format_size
+from sglang_chunkflow.units import GIB, format_size
 
 logger = logging.getLogger(__name__)
+
+_HOST_RESERVE_BYTES = GIB
 
 
 def block_parameters(model: Any, list_name: str, count: int) -> list[dict[str, torch.Tensor]]:
@@ -74,7 +76,8 @@ def host_blocks(
 
 
 def _check_host_room(nbytes: int) -> None:
-    if host_memory_budget.host_copies_would_not_fit(nbytes):
+    # SGLang's own test counts a container's cached files as used, and the checkpoint is among them.
+    if nbytes + _HOST_RESERVE_BYTES > host_memory_budget.shared_pool_available_bytes():
         raise ChunkFlowError(
             "Host memory ran short while ChunkFlow copied the DiT into it. Free some, or use "
             "--dit-layerwise-offload true, which can stream from the checkpoint files."

@@ -16,6 +16,8 @@ from sglang_chunkflow.streaming.streamer import Streamer
 
 Original = Callable[..., Any]
 
+_UNTUNED = (0, 1, stock.RESIDENCY_POLICY_LEADING, stock.RESIDENCY_LIFETIME_FORWARD)
+
 
 def _streamer() -> Streamer | None:
     rank = current_rank()
@@ -48,10 +50,11 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
     def _initialize_layer_weights(self) -> None:
         streamer = _streamer()
         assert streamer is not None
-        if self.resident_layers or self.prefetch_size > 1:
+        tuning = self.resident_layers, self.prefetch_size
+        if (*tuning, self.residency_policy, self.residency_lifetime) != _UNTUNED:
             raise ChunkFlowError(
-                "--layerwise-resident-layers and --layerwise-prefetch-size tune stock offload. "
-                "Leave the DiT out of them, and use --chunkflow-resident."
+                "The --layerwise-* flags for resident layers, prefetch size, policy and lifetime "
+                "tune stock offload. Leave the DiT out of them, and use --chunkflow-resident."
             )
         self._streamer = streamer
         self._named_parameters = dict(self.model.named_parameters())

@@ -20,6 +20,12 @@ _REQUESTS = {
     io_struct.UpdateWeightFromTensorReqInput: "weight updates",
 }
 _ARGUMENTS = ("lora_path", "enable_torch_compile", "enable_breakable_cuda_graph")
+_STOCK_TUNING = {
+    "dit_offload_prefetch_size": 0,
+    "dit_layerwise_resident_layers": 0,
+    "dit_layerwise_residency_policy": "leading",
+    "dit_layerwise_residency_lifetime": "forward",
+}
 
 
 def _message(feature: str) -> str:
@@ -36,16 +42,12 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
     for key in _ARGUMENTS:
         if arguments.get(key):
             refuse(flag_of(key))
-    if arguments.get("dit_layerwise_resident_layers"):
-        raise ChunkFlowError(
-            "--dit-layerwise-resident-layers tunes stock offload. "
-            "With --chunkflow, use --chunkflow-resident."
-        )
-    if arguments.get("dit_offload_prefetch_size"):
-        raise ChunkFlowError(
-            "--dit-offload-prefetch-size tunes stock offload. "
-            "Leave it out: ChunkFlow copies as far ahead as its ring allows."
-        )
+    for key, default in _STOCK_TUNING.items():
+        if (arguments.get(key) or default) != default:
+            raise ChunkFlowError(
+                f"{flag_of(key)} tunes stock offload. Leave it out, and use --chunkflow-resident "
+                "or --chunkflow-memory."
+            )
 
 
 def check_resolved(server_args: Any) -> None:

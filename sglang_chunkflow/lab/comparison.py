@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
@@ -71,13 +72,18 @@ def _arms(trial: Trial) -> Iterator[Arm]:
     yield ours
     off = "--chunkflow=off"  # A config file may turn it on.
     resident = [off, "--dit-layerwise-offload=false", "--dit-cpu-offload=false"]
-    yield Arm("resident", "no offload", resident, {MEASURE: "1"})
+    reference = Arm("resident", "no offload", resident, {MEASURE: "1"})
+    yield reference
+    if any(rank.block_lists for rank in reference.ranks):
+        reference.failure = Failure("a flag or the config file offloads the DiT", False)
 
     found = [stock_settings.StockSettings(1, 0, "forward")]
     variants: dict[str, dict[str, str]] = {"": {}}
     if ranks := ours.ranks:
-        memory = max(map(_block_bytes, ranks))
-        found = stock_settings.candidates(ranks[0].block_lists, memory)
+        # Under `auto` the memory differs with the request, and stock is sized for each.
+        memories = {max(map(_block_bytes, s.ranks)) for c in ours.cases for s in c.samples[-1:]}
+        sized = (stock_settings.candidates(ranks[0].block_lists, m) for m in sorted(memories))
+        found = list(dict.fromkeys(chain.from_iterable(sized)))
         if ranks[0].device == "CPU":
             found = found[:1]  # There is no fastest where timings mean nothing.
         elif any(rank.rank for rank in ranks):
@@ -102,7 +108,8 @@ def _block_bytes(rank: RankStats) -> int:
 
 
 def _run(arm: Arm, trial: Trial, log: Path) -> None:
-    flags = [*trial.subject.flags, *trial.server_flags, *arm.flags]
+    # The prompt repeats, and a cached encoding would leave the text encoder out of the figures.
+    flags = [*trial.subject.flags, "--disable-conditioning-cache", *trial.server_flags, *arm.flags]
     environment = {**trial.environment, **arm.environment}
     progress = tqdm(
         desc=arm.name,

@@ -37,6 +37,9 @@ class Figures:
     host_bytes: int
     streamed_bytes: int
     yielding: bool
+    pageable_bytes: int
+    # During the timed requests after the first.
+    gate_escapes: int
     # The slowest rank's, after each sample.
     link_bytes_per_s: list[float]
     # The hashes of the final latents and of the returned file, for every sample.
@@ -52,6 +55,7 @@ def _figures(arm: Arm, case: Case) -> Figures:
     ranks = [rank for sample in case.samples for rank in sample.ranks]
     measured = [rank.measured or Measurement() for rank in ranks]
     leaders = [sample.ranks[0].measured or Measurement() for sample in case.samples]
+    escapes = [sum(rank.gate_escapes for rank in sample.ranks) for sample in case.samples]
 
     def steady(times: Callable[[Measurement], list[float]]) -> Spread:
         # The first step also loads residents and fills caches. The request's time includes it.
@@ -68,6 +72,8 @@ def _figures(arm: Arm, case: Case) -> Figures:
         host_bytes=max(sample.host_bytes for sample in case.samples),
         streamed_bytes=max(rank.streamed_bytes_per_step for rank in ranks),
         yielding=any(rank.yielding for rank in ranks),
+        pageable_bytes=max(rank.host_bytes - rank.pinned_bytes for rank in ranks),
+        gate_escapes=escapes[-1] - escapes[0],
         link_bytes_per_s=[speed for speed in map(_link_speed, case.samples) if speed],
         outputs=frozenset(
             (m.latents_sha256, sample.output_sha256)
@@ -108,8 +114,14 @@ class CaseResult:
         """The step time that no schedule beats at this memory."""
         if self.link_ms is None or figures is self.resident:
             return None
-        paused = figures.collective_ms.median if figures.yielding else 0
-        return max(self.link_ms + paused, self.resident.step_ms.median if self.resident else 0)
+        computing = self.resident.step_ms.median if self.resident else 0
+        return max(self.link_ms + self.paused_ms(figures), computing)
+
+    def paused_ms(self, figures: Figures) -> float:
+        """Collectives that run slower than they do without offload must not loosen the bound."""
+        if not figures.yielding:
+            return 0
+        return min(arm.collective_ms.median for arm in (figures, self.resident or figures))
 
     def matches(self, figures: Figures) -> bool | None:
         """`None` where no offload did not run, or did not repeat its own output."""

@@ -48,7 +48,7 @@ class Arm:
     flags: list[str]
     environment: dict[str, str]
     startup_s: float | None = None
-    # Set when the server did not start. There are no cases then.
+    # Set when the whole arm is void, as when its server did not start.
     failure: Failure | None = None
     cases: list[Case] = field(default_factory=list)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sglang_chunkflow.lab.figures import CaseResult, Figures, Spread, case_results
 from sglang_chunkflow.lab.report import Arm, Failure, Report
-from sglang_chunkflow.units import GIB
+from sglang_chunkflow.units import GIB, format_size
 
 _HEADER = (
     "Arm",
@@ -68,13 +68,19 @@ def _notes(result: CaseResult, on_cpu: bool) -> list[str]:
         notes.append("With no resident run, outputs are unchecked and the bound is the link's.")
     elif result.matches(ours) is None:
         notes.append("Outputs are unchecked: without offload, the same request gave two results.")
+    if not ours.streamed_bytes:
+        notes.append("The whole DiT fitted, so nothing streamed. Try --chunkflow-resident 0.")
+    if ours.pageable_bytes and not on_cpu:
+        notes.append(f"ChunkFlow could not pin {format_size(ours.pageable_bytes)} of its weights.")
+    if ours.gate_escapes:
+        notes.append(f"The watchdog had to open the gate {ours.gate_escapes} times once warm.")
     if result.link_ms is not None:
         link = result.link_bytes_per_s
         terms = (
             f"{ours.streamed_bytes / 1e9:.2f} GB at {link.high / 1e9:.1f} GB/s; "
             f"its slowest reading was {link.low / 1e9:.1f}"
         )
-        paused = f" plus {ours.collective_ms.median:.1f} ms paused" if ours.yielding else ""
+        paused = f" plus {result.paused_ms(ours):.1f} ms paused" if ours.yielding else ""
         computing = resident and result.bound_ms(ours) == resident.step_ms.median
         notes.append(
             f"Bound: {result.bound_ms(ours):.1f} ms a step, set by "
