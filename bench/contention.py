@@ -54,21 +54,23 @@ def measure(path: Path, blocks: int, server_flags: list[str]) -> Report:
 
 def row(result: CaseResult) -> list[str]:
     resident, stock, ours = result.resident, result.stock, result.ours
-    if not (resident and stock and ours):
-        raise SystemExit("\n".join(f"{arm.name}: {why.message}" for arm, why in result.failed))
-    shape, alone = result.request.shape, resident.collective_ms.median
+    shape = result.request.shape
     tokens = shape.width * shape.height // 256 * (((shape.frames or 1) + 3) // 4)
-    bound = result.bound_ms(ours)
-    return [
+    alone, bound = resident and resident.collective_ms.median, ours and result.bound_ms(ours)
+    cells = (
         f"{tokens:,}",
         result.request.prompt,
-        *(table.spread(arm.step_ms, 0) for arm in (resident, stock, ours)),
-        f"{stock.step_ms.median / ours.step_ms.median:.2f}x",
-        f"{ours.step_ms.median / bound - 1:+.1%}" if bound else "-",
-        f"{alone:.1f}",
-        *(f"{arm.collective_ms.median / alone - 1:+.0%}" for arm in (stock, ours)),
-        table.MATCHES[result.matches(ours)],
-    ]
+        *(arm and table.spread(arm.step_ms, 0) for arm in (resident, stock, ours)),
+        stock and ours and f"{stock.step_ms.median / ours.step_ms.median:.2f}x",
+        ours and bound and f"{ours.step_ms.median / bound - 1:+.1%}",
+        alone and f"{alone:.1f}",
+        *(
+            arm and alone and f"{arm.collective_ms.median / alone - 1:+.0%}"
+            for arm in (stock, ours)
+        ),
+        ours and table.MATCHES[result.matches(ours)],
+    )
+    return [cell or "-" for cell in cells]
 
 
 def main() -> None:
@@ -80,7 +82,10 @@ def main() -> None:
         report = load_report(args.report)
     else:
         report = measure(args.report, args.blocks, server_flags)
-    print(table.heading(report), table.grid([HEADER, *map(row, case_results(report))]), sep="\n\n")
+    results = case_results(report)
+    print(table.heading(report), table.grid([HEADER, *map(row, results)]), sep="\n\n")
+    for line in dict.fromkeys(table.describe_failure(*f) for r in results for f in r.failed):
+        print(line)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ def environment(*faults, measure=True):
         # Measuring also keeps the ranks' rendezvous off the network, as a CPU server does anyway.
         "CHUNKFLOW_MEASURE": "1" if measure or ON_GPU else "0",
         "HF_HUB_OFFLINE": "1",
+        "TORCHINDUCTOR_DETERMINISTIC": "1",
         "OMP_NUM_THREADS": "1",
     }
 

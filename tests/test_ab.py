@@ -44,16 +44,29 @@ def test_help_page_lists_every_flag(capsys):
         assert f"--chunkflow{name} " in page
 
 
-@pytest.mark.server
-def test_arm_that_runs_out_of_memory_is_reported(tiny_model, tmp_path):
+def run_with_fault(fault, model, folder):
     flags = ["--steps=2", "--repeats=1", "--chunkflow-resident=50%", "--report=report.json"]
-    result = subprocess.run(
-        [*AB, *model_flags(tiny_model("wan")), *flags],
-        cwd=tmp_path,
-        env={**os.environ, **environment("resident_out_of_memory")},
+    return subprocess.run(
+        [*AB, *model_flags(model), *flags],
+        cwd=folder,
+        env={**os.environ, **environment(fault)},
         capture_output=True,
         text=True,
     )
+
+
+@pytest.mark.server
+def test_one_wrong_value_fails_the_comparison(tiny_model, tmp_path):
+    result = run_with_fault("wrong_bits_when_streamed", tiny_model("wan"), tmp_path)
+    assert result.returncode == 1, result.stderr
+    rows = [line.split("|") for line in result.stdout.splitlines() if line.startswith("|")]
+    outputs = {row[1].strip(): row[-2].strip() for row in rows}
+    assert (outputs["ChunkFlow"], outputs["no offload, again"]) == ("DIFFERS", "identical")
+
+
+@pytest.mark.server
+def test_arm_that_runs_out_of_memory_is_reported(tiny_model, tmp_path):
+    result = run_with_fault("resident_out_of_memory", tiny_model("wan"), tmp_path)
     assert result.returncode == 0, result.stderr
     assert "no offload ran out of memory" in result.stdout
     assert "unchecked" in result.stdout and "identical" not in result.stdout

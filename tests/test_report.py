@@ -1,6 +1,7 @@
 """From samples to figures, the saved format, and stock's settings at equal memory."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,8 @@ from sglang_chunkflow.lab.report import Arm, Case, Report, Sample, load_report, 
 from sglang_chunkflow.lab.stock_settings import candidates
 from sglang_chunkflow.lab.table import render
 from sglang_chunkflow.stats import BlockList, Measurement, RankStats
+
+RESULTS = Path(__file__).parents[1] / "bench" / "results"
 
 
 def arm(kind, step_ms, latents="a", finite=True, **stats):
@@ -124,3 +127,9 @@ def test_degraded_and_interrupted_runs_are_named():
     text = render(saved)
     assert "could not pin 1KiB" in text and "nothing streamed" in text
     assert "stock failed: the comparison was interrupted" in text
+
+
+@pytest.mark.parametrize("path", sorted(RESULTS.glob("*.json")), ids=lambda path: path.name)
+def test_published_reports_open_whole(path, tmp_path):
+    save_report(load_report(path), tmp_path / path.name)
+    assert json.loads((tmp_path / path.name).read_text()) == json.loads(path.read_text())

@@ -1,6 +1,7 @@
 """Runs the arms of a comparison in turn, each on a server of its own."""
 
 import hashlib
+import os
 import platform
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,13 +17,17 @@ from sglang_chunkflow.environment import MEASURE
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.lab import stock_settings
 from sglang_chunkflow.lab.client import Request, ServerError, Shape
+from sglang_chunkflow.lab.figures import case_results
 from sglang_chunkflow.lab.report import Arm, Case, Failure, Report, Sample, save_report
 from sglang_chunkflow.lab.server import Server
 from sglang_chunkflow.lab.subject import Subject
 from sglang_chunkflow.stats import RankStats
 
 _WARM_UP_STEPS = 2
+_OFF = "--chunkflow=off"  # A config file may turn it on.
 _PIPELINE_OFF = {"SGLANG_DIFFUSION_ULYSSES_PIPELINE_GROUPS": "0"}
+# Left to itself, torch.compile picks reduction kernels by timing, so two processes may round apart.
+_REPEATABLE = {"TORCHINDUCTOR_DETERMINISTIC": "1"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ def compare(trial: Trial, path: Path) -> Report:
     )
     logs = path.with_name(f"{path.stem}-logs")
     logs.mkdir(parents=True, exist_ok=True)
-    for number, arm in enumerate(_arms(trial), start=1):
+    for number, arm in enumerate(_arms(trial, report), start=1):
         log = logs / f"{number}-{arm.kind}.log"
         try:
             _run(arm, trial, log)
@@ -66,17 +71,22 @@ def compare(trial: Trial, path: Path) -> Report:
     return report
 
 
-def _arms(trial: Trial) -> Iterator[Arm]:
+def _arms(trial: Trial, report: Report) -> Iterator[Arm]:
     """ChunkFlow goes first: the memory that it takes decides what stock offload may use."""
     ours = Arm("chunkflow", "ChunkFlow", ["--chunkflow=on", *trial.chunkflow_flags], {MEASURE: "1"})
     yield ours
-    off = "--chunkflow=off"  # A config file may turn it on.
-    resident = [off, "--dit-layerwise-offload=false", "--dit-cpu-offload=false"]
+    resident = [_OFF, "--dit-layerwise-offload=false", "--dit-cpu-offload=false"]
     reference = Arm("resident", "no offload", resident, {MEASURE: "1"})
     yield reference
     if any(rank.block_lists for rank in reference.ranks):
         reference.failure = Failure("a flag or the config file offloads the DiT", False)
+    yield from _stock_arms(ours)
+    if any(r.ours and r.matches(r.ours) is False for r in case_results(report)):
+        # The control: does a second process without offload repeat the first?
+        yield Arm("resident", "no offload, again", resident, {MEASURE: "1"})
 
+
+def _stock_arms(ours: Arm) -> Iterator[Arm]:
     found = [stock_settings.StockSettings(1, 0, "forward")]
     variants: dict[str, dict[str, str]] = {"": {}}
     if ranks := ours.ranks:
@@ -95,7 +105,7 @@ def _arms(trial: Trial) -> Iterator[Arm]:
             continue
         for suffix, environment in variants.items():
             name = f"stock ({settings}{suffix})"
-            arm = Arm("stock", name, [off, *settings.flags], {MEASURE: "stock", **environment})
+            arm = Arm("stock", name, [_OFF, *settings.flags], {MEASURE: "stock", **environment})
             yield arm
             if arm.cases and not any(case.failure for case in arm.cases):
                 served.add(settings)
@@ -110,7 +120,7 @@ def _block_bytes(rank: RankStats) -> int:
 def _run(arm: Arm, trial: Trial, log: Path) -> None:
     # The prompt repeats, and a cached encoding would leave the text encoder out of the figures.
     flags = [*trial.subject.flags, "--disable-conditioning-cache", *trial.server_flags, *arm.flags]
-    environment = {**trial.environment, **arm.environment}
+    environment = {**_REPEATABLE, **os.environ, **trial.environment, **arm.environment}
     progress = tqdm(
         desc=arm.name,
         total=len(trial.requests) * (trial.repeats + 1),

@@ -96,7 +96,8 @@ class CaseResult:
             else:
                 self.finished.append(_figures(arm, arm.cases[index]))
         self.request = next(arm.cases[index].request for arm in report.arms if arm.cases[index:])
-        self.resident, self.stock, self.ours = map(self._fastest, _ORDER)
+        self.resident = next((f for f in self.finished if f.arm.kind == "resident"), None)
+        self.stock, self.ours = self._fastest("stock"), self._fastest("chunkflow")
         self.link_bytes_per_s = Spread.of(s for f in self.finished for s in f.link_bytes_per_s)
 
     def _fastest(self, kind: str) -> Figures | None:
@@ -112,7 +113,7 @@ class CaseResult:
 
     def bound_ms(self, figures: Figures) -> float | None:
         """The step time that no schedule beats at this memory."""
-        if self.link_ms is None or figures is self.resident:
+        if self.link_ms is None or figures.arm.kind == "resident":
             return None
         computing = self.resident.step_ms.median if self.resident else 0
         return max(self.link_ms + self.paused_ms(figures), computing)

@@ -54,14 +54,14 @@ def _row(result: CaseResult, figures: Figures) -> list[str]:
     ]
 
 
-def _failure(arm: Arm, failure: Failure) -> str:
+def describe_failure(arm: Arm, failure: Failure) -> str:
     outcome = "ran out of memory" if failure.out_of_memory else "failed"
     return _printable(f"{arm.name} {outcome}: {failure.message[:300]}")
 
 
 def _notes(result: CaseResult, on_cpu: bool) -> list[str]:
     ours, stock, resident = result.ours, result.stock, result.resident
-    notes = [_failure(arm, failure) for arm, failure in result.failed]
+    notes = [describe_failure(arm, failure) for arm, failure in result.failed]
     if ours is None:
         return notes
     if resident is None:
@@ -112,7 +112,7 @@ def render(report: Report) -> str:
         parts.append(grid([_HEADER, *(_row(result, figures) for figures in result.finished)]))
         parts.append("\n".join(_notes(result, on_cpu)))
     if not results:
-        parts += [_failure(arm, arm.failure) for arm in report.arms if arm.failure]
+        parts += [describe_failure(arm, arm.failure) for arm in report.arms if arm.failure]
     if on_cpu:
         parts.append("This ran on the CPU: outputs are checked, but timings mean nothing there.")
     return "\n\n".join(filter(None, parts))

@@ -35,6 +35,13 @@ def no_plugin_in_workers():
         HookRegistry.apply_hooks = classmethod(lambda cls: None)
 
 
+def wrong_bits_when_streamed():
+    @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformer3DModel.forward", HookType.AFTER)
+    def disturb(noise, model, *_, **__):
+        if any(type(m).__name__ == "ChunkFlowManager" for m in model.layerwise_offload_managers):
+            noise[(0,) * noise.ndim] += 0.1
+
+
 def resident_out_of_memory():
     @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformer3DModel.forward", HookType.BEFORE)
     def run_out(model, *_, **__):
