@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 from sglang_chunkflow import environment
 from sglang_chunkflow.engine import plugin
 from sglang_chunkflow.engine.activation import ATTRIBUTE, Activation
+from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.settings import add_flags, is_our_key, read_settings
-
-Original = Callable[..., Any]
 
 
 def _exit_with(error: ChunkFlowError) -> NoReturn:

@@ -1,13 +1,11 @@
 """Pauses copies around SGLang's collectives. `targets.COLLECTIVES` lists them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from sglang.multimodal_gen.runtime.distributed.device_communicators.ipc_a2a import IPC_A2A
 
+from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import current_rank
-
-Original = Callable[..., Any]
 
 
 def exchange(original: Original, *args: Any, **kwargs: Any) -> Any:

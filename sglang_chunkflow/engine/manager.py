@@ -1,6 +1,6 @@
 """Our stand-in for SGLang's `LayerwiseOffloadManager` on DiTs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -8,13 +8,12 @@ from sglang.multimodal_gen.runtime.managers.memory_managers import layerwise_off
 
 from sglang_chunkflow.engine import hosting, weight_sizes
 from sglang_chunkflow.engine.block_hooks import BlockHooks
+from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import current_rank
 from sglang_chunkflow.engine.refusals import refuse
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.binding import is_placeholder
 from sglang_chunkflow.streaming.streamer import Streamer
-
-Original = Callable[..., Any]
 
 _UNTUNED = (0, 1, stock.RESIDENCY_POLICY_LEADING, stock.RESIDENCY_LIFETIME_FORWARD)
 

@@ -7,6 +7,9 @@ from typing import Any
 from sglang_chunkflow.engine import targets
 from sglang_chunkflow.errors import ChunkFlowError
 
+# What a hook wraps, and receives as its first argument.
+Original = Callable[..., Any]
+
 _installed: set[str] = set()
 
 

@@ -8,6 +8,7 @@ from sglang.multimodal_gen.runtime.entrypoints.post_training import io_struct
 from sglang.multimodal_gen.runtime.pipelines_core.schedule_batch import OutputBatch
 from sglang.multimodal_gen.runtime.platforms import current_platform
 
+from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import current_rank
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.settings import flag_of
@@ -72,7 +73,7 @@ def guard_requests(handlers: dict[type, Callable[..., Any]]) -> None:
     handlers.update(dict.fromkeys(_REQUESTS, decline))
 
 
-def convert_to_lora(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def convert_to_lora(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Some pipelines apply a LoRA of their own."""
     rank = current_rank()
     if rank is not None and rank.settings is not None:

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ from sglang.multimodal_gen.runtime.platforms import current_platform
 
 from sglang_chunkflow.engine import cpu_host, plugin, refusals, stats_route, targets
 from sglang_chunkflow.engine.activation import activation_of
+from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import Rank, current_rank, set_current_rank
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.streamer import Streamer
-
-Original = Callable[..., Any]
 
 
 def start_scheduler(
@@ -63,8 +61,9 @@ def _free_on_sleep(streamer: Streamer, handlers: dict[type, Original]) -> None:
 def rendezvous(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Ranks of a trial server meet in a file, as torch's TCP store listens on every interface."""
     rank = current_rank()
-    is_trial = rank is not None and (rank.activation.measured or current_platform.is_cpu())
-    if rank is not None and is_trial and rank.server_args.nnodes == 1:
+    if rank is None or rank.server_args.nnodes != 1:
+        return original(*args, **kwargs)
+    if rank.activation.measured or current_platform.is_cpu():
         path = Path(tempfile.gettempdir(), f"chunkflow-{rank.activation.token}-{os.getppid()}")
         kwargs["distributed_init_method"] = f"file://{path}"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

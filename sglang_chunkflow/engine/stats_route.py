@@ -1,7 +1,6 @@
 """`GET /v1/chunkflow/stats`: the HTTP process asks each replica, whose ranks pool their figures."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +12,7 @@ from sglang.multimodal_gen.runtime.scheduler_client import async_scheduler_clien
 
 from sglang_chunkflow.engine import weight_sizes
 from sglang_chunkflow.engine.activation import activation_of
+from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import Rank
 from sglang_chunkflow.stats import STATS_ROUTE, RankStats
 
@@ -21,7 +21,7 @@ class StatsRequest:
     """Reaches every rank of a replica, in turn with its other requests."""
 
 
-def create_app(original: Callable[..., Any], server_args: Any, *args: Any, **kwargs: Any) -> Any:
+def create_app(original: Original, server_args: Any, *args: Any, **kwargs: Any) -> Any:
     app = original(server_args, *args, **kwargs)
     if activation_of(server_args) is None:
         return app

@@ -52,7 +52,6 @@ SERVER = {
     _OFFLOAD + "LayerwiseOffloadableModuleMixin.configure_layerwise_offload": "manager:configure",
     _OFFLOAD + "is_offload_placeholder": "manager:is_offload_placeholder",
     _CORE + "lora.pipeline.LoRAPipeline.convert_to_lora_layers": "refusals:convert_to_lora",
-    _PROFILER + "__enter__": "timeline:enter_profiler",
     _PROFILER + "__exit__": "timeline:exit_profiler",
     **COLLECTIVES,
 }
@@ -61,6 +60,7 @@ SERVER = {
 MEASURE = {
     _RUNTIME + "managers.gpu_worker.GPUWorker._execute_forward_common": "timeline:run_request",
     _CORE + "stages.base.PipelineStage.__call__": "timeline:run_stage",
+    _PROFILER + "__enter__": "timeline:enter_profiler",
     _OFFLOAD + "LayerwiseOffloadManager.prefetch_layer": "timeline:stock_prefetch",
 }
 

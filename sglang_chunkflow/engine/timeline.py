@@ -1,15 +1,13 @@
 """Tells the streamer and the meter where requests, stages and steps begin and end."""
 
-from collections.abc import Callable
 from typing import Any
 
 from sglang.multimodal_gen.runtime.disaggregation.roles import RoleType
 
 from sglang_chunkflow.engine.meter import Meter
+from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import current_rank
 from sglang_chunkflow.engine.weight_sizes import is_dit, stock_loaded_bytes
-
-Original = Callable[..., Any]
 
 
 def _meter() -> Meter:
@@ -19,9 +17,8 @@ def _meter() -> Meter:
 
 
 def enter_profiler(original: Original, profiler: Any) -> Any:
-    rank = current_rank()
-    if rank is not None and rank.meter and profiler._should_record_as_step():
-        rank.meter.begin_step()
+    if profiler._should_record_as_step():
+        _meter().begin_step()
     return original(profiler)
 
 

@@ -87,7 +87,7 @@ def _arms(trial: Trial, report: Report) -> Iterator[Arm]:
 
 
 def _stock_arms(ours: Arm) -> Iterator[Arm]:
-    found = [stock_settings.StockSettings(1, 0, "forward")]
+    found = [stock_settings.SMALLEST]
     variants: dict[str, dict[str, str]] = {"": {}}
     if ranks := ours.ranks:
         # Under `auto` the memory differs with the request, and stock is sized for each.

@@ -47,6 +47,9 @@ class StockSettings:
         return round(held(residents.values()) + max(windows.values()) + running)
 
 
+SMALLEST = StockSettings(prefetch=1, resident=0, lifetime="forward")
+
+
 def candidates(lists: Sequence[BlockList], block_bytes: int) -> list[StockSettings]:
     """For each prefetch depth and lifetime, the most residents that fit in `block_bytes`.
 
@@ -65,4 +68,4 @@ def candidates(lists: Sequence[BlockList], block_bytes: int) -> list[StockSettin
         nothing_streams = best.resident >= longest
         if not (nothing_streams and prefetch > 1):
             found.append(best if best.resident else StockSettings(prefetch, 0, "forward"))
-    return list(dict.fromkeys(found)) or [StockSettings(1, 0, "forward")]
+    return list(dict.fromkeys(found)) or [SMALLEST]
