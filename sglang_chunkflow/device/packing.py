@@ -1,0 +1,264 @@
+"""Lossless packing of floating-point weights, in plain torch. `docs/packing.md` has the format.
+
+Nearly all exponents of a tile lie among eight consecutive values, so their low three bits tell
+the high ones. The high bits are dropped, and an escape corrects each wrong guess.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+POSITION_BITS = 11
+TILE = 1 << POSITION_BITS  # Elements.
+ROW_WORDS = 64
+ROW_BYTES = 4 * ROW_WORDS
+CODE_BITS = 3
+# Element numbers then fit the 32 bits that headers and the kernel count in.
+MAX_RAW_BYTES = 4 << 30
+
+_WINDOW = 1 << CODE_BITS
+_MAX_PERCENT = 95
+# Odd, so that the sample cannot fall in step with a matrix's columns.
+_SAMPLE_STRIDE = 5
+# A GPU needs large pieces to hide its launches; a CPU wants them to stay in its cache.
+_GPU_PIECE_BYTES = 16 << 20
+_CPU_PIECE_BYTES = 1 << 20
+_ESCAPES_AT_ONCE = 1 << 19
+
+
+@dataclass(frozen=True)
+class Format:
+    """The bit fields of a dtype. Masks cover every element of a 32-bit word."""
+
+    width: int  # Bits in an element, and so rows in a raw tile.
+    mantissa: int
+
+    @cached_property
+    def low(self) -> int:
+        """The bits below the dropped ones: the mantissa and the code."""
+        return self.mantissa + CODE_BITS
+
+    @cached_property
+    def dropped(self) -> int:
+        """Bits that an element loses, and so rows that a tile loses."""
+        return self.width - 1 - self.low
+
+    @cached_property
+    def kept(self) -> int:
+        return self.width - self.dropped
+
+    @property
+    def groups(self) -> int:
+        """How often an element's low bits fill the gap that the dropped bits leave."""
+        return self.low // self.dropped
+
+    @property
+    def loose_bits(self) -> tuple[int, ...]:
+        """The kept bits that are in no group. The last is the sign."""
+        return (*range(self.groups * self.dropped, self.low), self.width - 1)
+
+    @property
+    def ones(self) -> int:
+        return 0x10001 if self.width == 16 else 1
+
+    @property
+    def code_mask(self) -> int:
+        return ((_WINDOW - 1) << self.mantissa) * self.ones
+
+    @property
+    def gap_mask(self) -> int:
+        return (((1 << self.dropped) - 1) << self.low) * self.ones
+
+    @property
+    def integer(self) -> torch.dtype:
+        return torch.int16 if self.width == 16 else torch.int32
+
+
+FORMATS = {
+    torch.bfloat16: Format(width=16, mantissa=7),
+    torch.float16: Format(width=16, mantissa=10),
+    torch.float32: Format(width=32, mantissa=23),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a packed tensor's parts lie: dense rows, raw tail, headers, escapes, padding."""
+
+    dtype: torch.dtype
+    raw_bytes: int
+    escapes: int
+
+    @cached_property
+    def tiles(self) -> int:
+        return self.raw_bytes // (TILE * self.dtype.itemsize)
+
+    @cached_property
+    def tail_bytes(self) -> int:
+        return self.raw_bytes % (TILE * self.dtype.itemsize)
+
+    @property
+    def tail_at(self) -> int:
+        return self.tiles * FORMATS[self.dtype].kept * ROW_BYTES
+
+    @property
+    def headers_at(self) -> int:
+        return self.tail_at + self.tail_bytes
+
+    @property
+    def escapes_at(self) -> int:
+        return self.headers_at + 8 * (self.tiles + 1)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return -(-(self.escapes_at + 2 * self.escapes) // ROW_BYTES) * ROW_BYTES
+
+
+def pack(raw: Tensor, dtype: torch.dtype) -> tuple[Tensor, Layout] | None:
+    """Pack the flat bytes of a `dtype` tensor, on their device.
+
+    None for a dtype not in `FORMATS`, past `MAX_RAW_BYTES`, or if less than 5% would be saved.
+    """
+    if raw.dtype != torch.uint8 or raw.dim() != 1 or len(raw) % ROW_BYTES:
+        raise ValueError(f"Only flat bytes in a multiple of {ROW_BYTES} can be packed.")
+    if dtype not in FORMATS or len(raw) > MAX_RAW_BYTES:
+        return None
+    form, layout = FORMATS[dtype], Layout(dtype, len(raw), escapes=0)
+    if not _is_worthwhile(layout):
+        return None
+    tiles, tail = _split_raw(raw, layout)
+
+    # Escapes come first, since their number decides the size and whether to pack at all.
+    headers = raw.new_zeros((layout.tiles + 1, 2), dtype=torch.int32)
+    starts, tops = headers.unbind(1)
+    entries = []
+    for piece in _pieces(tiles):
+        tops[piece] = _choose_tops(tiles[piece], form)
+        errors = _guess_errors(tiles[piece], tops[piece], form).view(form.integer).flatten()
+        wrong = errors.nonzero().flatten()  # The piece's one wait for the device.
+        edges = torch.arange(0, len(errors), TILE, device=raw.device)
+        starts[piece] = torch.searchsorted(wrong, edges) + layout.escapes
+        layout = Layout(dtype, len(raw), layout.escapes + len(wrong))
+        if not _is_worthwhile(layout):
+            return None
+        entries += [_escape_entries(errors, at, form) for at in wrong.split(_ESCAPES_AT_ONCE)]
+        del errors, wrong  # Or two pieces' worth would be held at once.
+    starts[-1:].fill_(layout.escapes)
+
+    packed = raw.new_empty(layout.nbytes)
+    packed[-ROW_BYTES:].zero_()  # The padding.
+    dense, packed_tail, packed_headers, escapes = _split_packed(packed, layout)
+    for piece in _pieces(tiles):
+        _fold(tiles[piece], form, dense[piece])
+    packed_tail.copy_(tail)
+    packed_headers.copy_(headers)
+    torch.cat(entries, out=escapes)
+    return packed, layout
+
+
+def unpack(packed: Tensor, layout: Layout, out: Tensor) -> None:
+    """Restore the raw bytes into the first `layout.raw_bytes` of `out`."""
+    check_buffers(packed, layout, out)
+    form = FORMATS[layout.dtype]
+    dense, packed_tail, headers, escapes = _split_packed(packed, layout)
+    starts, tops = headers.unbind(1)
+    tiles, tail = _split_raw(out, layout)
+    for piece in _pieces(tiles):
+        rows = tiles[piece]
+        _unfold(dense[piece], form, rows)
+        rows ^= _guess_errors(rows, tops[piece], form)
+    tail.copy_(packed_tail)
+
+    tile = torch.repeat_interleave(starts.diff().long(), output_size=layout.escapes)
+    wrong = tile * TILE + (escapes & (TILE - 1))
+    errors = (escapes >> POSITION_BITS) & ((1 << form.dropped) - 1)
+    tiles.view(form.integer).view(-1)[wrong] ^= errors.to(form.integer) << form.low
+
+
+def check_buffers(packed: Tensor, layout: Layout, out: Tensor) -> None:
+    if packed.numel() < layout.nbytes or out.numel() < layout.raw_bytes:
+        raise ValueError(
+            f"Unpacking takes {layout.nbytes} bytes to {layout.raw_bytes}, "
+            f"but the buffers hold {packed.numel()} and {out.numel()}."
+        )
+
+
+def _is_worthwhile(layout: Layout) -> bool:
+    return 100 * layout.nbytes <= _MAX_PERCENT * layout.raw_bytes
+
+
+def _split_raw(raw: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    tail_at = layout.raw_bytes - layout.tail_bytes
+    tiles = raw[:tail_at].view(torch.int32).view(layout.tiles, -1, ROW_WORDS)
+    return tiles, raw[tail_at : layout.raw_bytes]
+
+
+def _split_packed(packed: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return (
+        packed[: layout.tail_at].view(torch.int32).view(layout.tiles, -1, ROW_WORDS),
+        packed[layout.tail_at : layout.headers_at],
+        packed[layout.headers_at : layout.escapes_at].view(torch.int32).view(-1, 2),
+        packed[layout.escapes_at : layout.nbytes].view(torch.int16)[: layout.escapes],
+    )
+
+
+def _pieces(tiles: Tensor) -> Iterator[slice]:
+    piece_bytes = _CPU_PIECE_BYTES if tiles.is_cpu else _GPU_PIECE_BYTES
+    step = piece_bytes // (tiles.shape[1] * ROW_BYTES)
+    return (slice(at, min(at + step, len(tiles))) for at in range(0, len(tiles), step))
+
+
+def _choose_tops(tiles: Tensor, form: Format) -> Tensor:
+    """The largest exponent of the window that holds most of a sample of each tile."""
+    values = _WINDOW << form.dropped
+    sample = tiles.view(form.integer).flatten(1)[:, ::_SAMPLE_STRIDE]
+    exponents = (sample >> form.mantissa).bitwise_and_(values - 1).long()
+    counts = tiles.new_zeros((len(tiles), 1 + values))
+    counts[:, 1:].scatter_add_(1, exponents, counts.new_ones(()).expand_as(exponents))
+    below = counts.cumsum(1, dtype=torch.int32)
+    return (below[:, _WINDOW:] - below[:, :-_WINDOW]).argmax(1) + (_WINDOW - 1)
+
+
+def _guess_errors(tiles: Tensor, tops: Tensor, form: Format) -> Tensor:
+    """What is in each element's gap, XOR the high exponent bits that its code implies."""
+    # The window's one exponent that ends in `code` shares its high bits with `top - code`.
+    guess = tiles & form.code_mask
+    torch.sub((tops * (form.ones << form.mantissa))[:, None, None], guess, out=guess)
+    return guess.bitwise_xor_(tiles).bitwise_and_(form.gap_mask)
+
+
+def _escape_entries(errors: Tensor, wrong: Tensor, form: Format) -> Tensor:
+    high = (errors[wrong] >> form.low) << POSITION_BITS
+    return ((wrong & (TILE - 1)) | high).to(torch.int16)
+
+
+def _fold(tiles: Tensor, form: Format, dense: Tensor) -> None:
+    """Copy each tile's first rows, with the kept bits of its last rows in their gaps."""
+    first, last = tiles[:, : form.kept], tiles[:, form.kept :]
+    for at in range(0, form.groups * form.dropped, form.dropped):
+        torch.bitwise_left_shift(last, form.low - at, out=dense[:, at : at + form.dropped])
+    places = _gap_places(form, tiles.device)
+    for row, bit in enumerate(form.loose_bits, form.groups * form.dropped):
+        bits = (last >> bit).bitwise_and_(form.ones).bitwise_left_shift_(places)
+        torch.sum(bits, 1, dtype=torch.int32, out=dense[:, row])
+    dense.bitwise_and_(form.gap_mask).bitwise_or_(first & ~form.gap_mask)
+
+
+def _unfold(dense: Tensor, form: Format, tiles: Tensor) -> None:
+    """Put every kept bit back in its place. The gaps are left holding anything."""
+    tiles[:, : form.kept] = dense
+    last = (dense[:, : form.dropped] & form.gap_mask).bitwise_right_shift_(form.low)
+    for at in range(form.dropped, form.groups * form.dropped, form.dropped):
+        group = dense[:, at : at + form.dropped] & form.gap_mask
+        last |= group.bitwise_right_shift_(form.low - at)
+    places = _gap_places(form, dense.device)
+    for row, bit in enumerate(form.loose_bits, form.groups * form.dropped):
+        last |= (dense[:, row, None] >> places).bitwise_and_(form.ones).bitwise_left_shift_(bit)
+    tiles[:, form.kept :] = last
+
+
+def _gap_places(form: Format, device: torch.device) -> Tensor:
+    return torch.arange(form.low, form.width - 1, dtype=torch.int32, device=device)[:, None]
