@@ -15,11 +15,11 @@ POSITION_BITS = 11
 TILE = 1 << POSITION_BITS  # Elements.
 ROW_WORDS = 64
 ROW_BYTES = 4 * ROW_WORDS
-CODE_BITS = 3
+_CODE_BITS = 3
 # Element numbers then fit the 32 bits that headers and the kernel count in.
 MAX_RAW_BYTES = 4 << 30
 
-_WINDOW = 1 << CODE_BITS
+_WINDOW = 1 << _CODE_BITS
 _MAX_PERCENT = 95
 # Odd, so that the sample cannot fall in step with a matrix's columns.
 _SAMPLE_STRIDE = 5
@@ -39,7 +39,7 @@ class Format:
     @cached_property
     def low(self) -> int:
         """The bits below the dropped ones: the mantissa and the code."""
-        return self.mantissa + CODE_BITS
+        return self.mantissa + _CODE_BITS
 
     @cached_property
     def dropped(self) -> int:

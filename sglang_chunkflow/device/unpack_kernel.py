@@ -1,0 +1,129 @@
+"""The Triton kernel that restores what `packing.pack` packed."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from sglang_chunkflow.device import packing
+
+_ROW_WORDS = tl.constexpr(packing.ROW_WORDS)
+_POSITION_BITS = tl.constexpr(packing.POSITION_BITS)
+_POSITION_MASK = tl.constexpr(packing.TILE - 1)
+
+
+class Launch(NamedTuple):
+    """The shape of one program. `bench/packing.py --sweep` compares them."""
+
+    tiles: int  # With two a warp, each thread moves 16 bytes of every row.
+    warps: int
+    escapes: int  # How many it applies at a time.
+
+
+LAUNCH = Launch(tiles=4, warps=2, escapes=128)
+
+
+def unpack(
+    packed: torch.Tensor, layout: packing.Layout, out: torch.Tensor, launch: Launch = LAUNCH
+) -> None:
+    """As `packing.unpack`, in one launch on the current stream.
+
+    The first call for a dtype compiles and loads the kernel. So does the first with a buffer
+    that is not 16-byte aligned.
+    """
+    packing.check_buffers(packed, layout, out)
+    form = packing.FORMATS[layout.dtype]
+    unpack_tiles[(-(-layout.tiles // launch.tiles),)](
+        packed,
+        out,
+        layout.tiles,
+        layout.tail_bytes // packing.ROW_BYTES,
+        form.width,
+        form.mantissa,
+        launch.tiles,
+        launch.escapes,
+        num_warps=launch.warps,
+    )
+
+
+@triton.jit(do_not_specialize=["tiles", "tail_rows"])
+def unpack_tiles(
+    packed,
+    out,
+    tiles,
+    tail_rows,
+    WIDTH: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    TILES: tl.constexpr,
+    ESCAPES: tl.constexpr,
+):
+    # These mirror `packing.Format` and `packing.Layout`. Sizes come in rows, which lets the
+    # compiler prove 16-byte alignment without specialising on them.
+    LOW: tl.constexpr = MANTISSA + 3
+    DROPPED: tl.constexpr = WIDTH - 1 - LOW
+    KEPT: tl.constexpr = WIDTH - DROPPED
+    GROUPED: tl.constexpr = LOW // DROPPED * DROPPED
+    ONES: tl.constexpr = 0x10001 if WIDTH == 16 else 1
+    CODE: tl.constexpr = (0b111 << MANTISSA) * ONES
+    GAP: tl.constexpr = (((1 << DROPPED) - 1) << LOW) * ONES
+    dense = packed.to(tl.pointer_type(tl.int32))
+    tail = dense + tiles * (KEPT * _ROW_WORDS)
+    headers = tail + tail_rows * _ROW_WORDS
+    escapes = (headers + 2 * (tiles + 1)).to(tl.pointer_type(tl.uint16))
+    words = out.to(tl.pointer_type(tl.int32))
+
+    first = tl.program_id(0) * TILES
+    tile = first + tl.arange(0, TILES)[:, None]
+    column = tl.arange(0, _ROW_WORDS)[None, :]
+    exists = tile < tiles
+
+    # Every load comes before the first store, so that they are all in flight together.
+    starts = ()  # type: tuple[tl.tensor, ...]
+    for i in tl.static_range(TILES + 1):
+        starts += (tl.load(headers + 2 * tl.minimum(first + i, tiles)),)
+    top = tl.load(headers + 2 * tile + 1, exists) * (ONES << MANTISSA)
+    source = dense + tile * (KEPT * _ROW_WORDS) + column
+    rows = ()  # type: tuple[tl.tensor, ...]
+    for i in tl.static_range(KEPT):
+        rows += (tl.load(source + i * _ROW_WORDS, exists),)
+    at, end = starts[0], starts[TILES]
+    slot = tl.arange(0, ESCAPES)
+    entry = tl.load(escapes + at + slot, at + slot < end)
+
+    target = words + tile * (WIDTH * _ROW_WORDS) + column
+    for i in tl.static_range(KEPT):
+        tl.store(target + i * _ROW_WORDS, _fill_gap(rows[i], top, CODE, GAP), exists)
+    for j in tl.static_range(DROPPED):
+        row = ((rows[KEPT - 1] >> (LOW + j)) & ONES) << (WIDTH - 1)
+        for bit in tl.static_range(0, GROUPED, DROPPED):
+            row |= (rows[bit + j] & GAP) >> (LOW - bit)
+        for bit in tl.static_range(GROUPED, LOW):
+            row |= ((rows[bit] >> (LOW + j)) & ONES) << bit
+        tl.store(target + (KEPT + j) * _ROW_WORDS, _fill_gap(row, top, CODE, GAP), exists)
+
+    # An escape corrects a word that another thread stored, and two may share a word.
+    tl.debug_barrier()
+    while at < end:
+        owner = first + tl.zeros_like(slot)
+        for i in tl.static_range(1, TILES):
+            owner += (at + slot >= starts[i]).to(tl.int32)
+        bit_at = (entry.to(tl.int32) & _POSITION_MASK) * WIDTH
+        error = (entry.to(tl.int32) >> _POSITION_BITS) << (LOW + (bit_at & 31))
+        word = words + owner * (WIDTH * _ROW_WORDS) + (bit_at >> 5)
+        tl.atomic_xor(word, error, at + slot < end, sem="relaxed")
+        at += ESCAPES
+        entry = tl.load(escapes + at + slot, at + slot < end)
+
+    if first == 0:
+        # In the dense pass's shape, which needs no more registers.
+        for row_at in range(0, tail_rows, TILES):
+            tail_row = row_at + tl.arange(0, TILES)[:, None]
+            offset = tail_row * _ROW_WORDS + column
+            value = tl.load(tail + offset, tail_row < tail_rows)
+            tl.store(words + tiles * (WIDTH * _ROW_WORDS) + offset, value, tail_row < tail_rows)
+
+
+@triton.jit
+def _fill_gap(row, top, CODE: tl.constexpr, GAP: tl.constexpr):
+    return row ^ ((row ^ (top - (row & CODE))) & GAP)
