@@ -26,6 +26,9 @@ class Settings:
     memory: int | None = None
     chunk_size: int | None = None
     yielding: bool | None = None
+    pack: bool | None = None
+    lockstep: bool | None = None
+    text_cache: bool | None = None
 
 
 def _parse_switch(text: str) -> bool:
@@ -92,7 +95,28 @@ OPTIONS = (
         "yielding",
         _parse_switch,
         "{auto,on,off}",
-        "pause copies for collectives (default: auto, unless NVLink joins the GPUs)",
+        "pause copies for collectives (default: auto, where that is faster)",
+    ),
+    Option(
+        "chunkflow_pack",
+        "pack",
+        _parse_switch,
+        "{auto,on,off}",
+        "hold and send weights packed, without loss (default: auto, on if memory allows)",
+    ),
+    Option(
+        "chunkflow_lockstep",
+        "lockstep",
+        _parse_switch,
+        "{auto,on,off}",
+        "guidance branches share each fetch (default: auto, where that is safe and faster)",
+    ),
+    Option(
+        "chunkflow_text_cache",
+        "text_cache",
+        _parse_switch,
+        "{auto,on,off}",
+        "keep Wan's text keys and values through a request (default: auto, if memory allows)",
     ),
 )
 

@@ -34,13 +34,21 @@ class RankStats:
     active: bool = False
     yielding: bool = False
     chunk_bytes: int | None = None
+    packed: bool = False
+    packed_residents: bool = False
+    lockstep: bool = False
+    tuning: bool = False
     block_lists: list[BlockList] = field(default_factory=list)
     host_bytes: int = 0
+    raw_host_bytes: int = 0
     pinned_bytes: int = 0
     fixed_bytes: int = 0
     resident_bytes: int = 0
     buffer_bytes: int = 0
+    cache_bytes: int = 0
     weight_bytes: int = 0
+    # Activations, so not part of `weight_bytes`, but a comparison at equal memory must count them.
+    lockstep_bytes: int = 0
     idle_bytes: int = 0
     streamed_bytes_per_step: int = 0
     wire_bytes_per_step: int = 0
