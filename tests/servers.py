@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -52,6 +53,25 @@ def running(specs, logs):
         for server in servers.values():
             server.wait_ready()
         yield servers
+
+
+def latents_with(servers, request, **fields):
+    """Each server's latents and stats for a request with further fields in its body."""
+
+    def ask(server):
+        call = server.client._call
+
+        def call_with_fields(method, route, body=None):
+            return call(method, route, body and {**body, **fields})
+
+        with mock.patch.object(server.client, "_call", call_with_fields):
+            server.client.generate(request)
+        stats = server.client.stats()[0]
+        assert stats.measured.latents_finite
+        return stats.measured.latents_sha256, stats
+
+    with ThreadPoolExecutor(len(servers)) as pool:
+        return list(pool.map(ask, servers))
 
 
 def outputs(servers, requests):

@@ -14,7 +14,7 @@ import toy
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.streaming.arbiter import Arbiter
 from sglang_chunkflow.streaming.link import Link
-from sglang_chunkflow.streaming.segment import split
+from sglang_chunkflow.streaming.segment import Run
 
 # With one hardware queue, work may run in the order in which it was enqueued.
 ONE_QUEUE = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
@@ -26,8 +26,9 @@ class Rig:
         self.device, self.arbiter = device, Arbiter(device)
         self.link = Link(device, self.arbiter, chunk_bytes=4096)
         weight = toy.parameter(torch.full((64 * 1024,), 7, dtype=torch.uint8))
-        self.segment = split(toy.host({"w": weight}, device), frozenset())[1]
-        self.target = self.link.allocate(self.segment.nbytes).zero_()
+        block = toy.host({"w": weight}, device)
+        self.run = Run(block.buffer, 0, block.nbytes, layout=None, segment_at=0)
+        self.target = self.link.allocate(block.nbytes).zero_()
         with self.arbiter.pause():  # The copy stream learns of a gate at its first use.
             toy.dawdle(device, self.link.stream, 0)
         toy.synchronize(device)
@@ -38,7 +39,7 @@ class Rig:
             pauses = self.arbiter.pauses
             self.link.stream.submit(lambda: None, lambda: self.arbiter.pauses > pauses)
         toy.dawdle(self.device, self.link.stream, 100)
-        self.link.send(self.segment, self.target, 0)
+        self.link.send(self.run, self.target, 0)
         self.sent = self.link.stream.record()
 
     def copies_are_held(self):

@@ -108,10 +108,43 @@ def test_fp32_norm_cache_does_not_keep_the_ring_from_the_vae(offload):
     assert rings[0].expired()
 
 
-def test_changing_weights_is_refused_and_the_model_still_runs(offload):
+def wide_blocks(count):
+    """Large enough to pack."""
+    return nn.ModuleList(
+        nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 8)) for _ in range(count)
+    )
+
+
+@pytest.mark.parametrize("resident", [0, 0.5, 1])
+def test_packed_weights_are_read_and_updated(offload, resident):
+    model, reference, x = offload({"a": wide_blocks(2), "b": wide_blocks(3)}, resident=resident)
+    manager = model.layerwise_offload_managers[1]
+    assert all(block.nbytes < 0.95 * block.raw_bytes for block in manager._blocks)
+    before = model(x)
+    # Far-flung exponents make the first too large to pack.
+    new = {
+        "b.1.0.weight": torch.randn(1024, 8) * 2.0 ** -torch.randint(60, (1024, 8)),
+        "b.2.1.weight": torch.randn(1024, 8).t(),
+    }
+    assert manager.update_cpu_weights({**new, "a.0.0.bias": torch.zeros(1)}) == new.keys()
+    reference.load_state_dict(new, strict=False)
+    assert torch.equal(model(x), reference(x)) and not torch.equal(model(x), before)
+    stored = dict(manager.iter_cpu_weights())
+    assert len(stored) == 12
+    assert all(torch.equal(stored[name], reference.get_parameter(name).cpu()) for name in stored)
+
+
+def test_bad_update_changes_nothing(offload):
     model, reference, x = offload({"blocks": linears(3)})
-    with pytest.raises(ChunkFlowError, match="weight updates"):
-        model.layerwise_offload_managers[0].update_cpu_weights({"blocks.0.bias": torch.zeros(8)})
+    for bad in (torch.zeros(9), torch.zeros(8, dtype=torch.bfloat16)):
+        with pytest.raises(ValueError, match=r"blocks\.2\.bias is torch\.float32 of shape \(8,\)"):
+            update = {"blocks.0.bias": torch.zeros(8), "blocks.2.bias": bad}
+            model.layerwise_offload_managers[0].update_cpu_weights(update)
+    assert torch.equal(model(x), reference(x))
+
+
+def test_turning_offload_off_is_refused_and_the_model_still_runs(offload):
+    model, reference, x = offload({"blocks": linears(3)})
     with pytest.raises(ChunkFlowError, match="turning offload off"):
         model.disable_offload()
     assert torch.equal(model(x), reference(x))

@@ -9,12 +9,13 @@ import torch
 import toy
 
 from sglang_chunkflow.device.cpu import CpuDevice, CpuStream
-from sglang_chunkflow.planning.residency import plan_share
+from sglang_chunkflow.planning.residency import plan_share, smallest_plan
 from sglang_chunkflow.streaming.arbiter import Arbiter
 from sglang_chunkflow.streaming.link import Link
 from sglang_chunkflow.streaming.model import StreamedModel
 
 SEEDS = range(60)
+packed_or_not = pytest.mark.parametrize("pack", [False, True], ids=["raw", "packed"])
 
 
 def block_order(rng, count):
@@ -30,27 +31,40 @@ def block_order(rng, count):
     )
 
 
-def wrong_reads(device, seed, gated=False):
+def random_plan(rng, sizes):
+    share = rng.choice([0, 0, 1, rng.random()])
+    if rng.random() < 0.2:
+        return smallest_plan(sizes, share)
+    plan = plan_share(sizes, share, rng.random() < 0.5, cache_bytes=rng.choice([0, 1]))
+    return plan if plan.staging_bytes else replace(plan, lanes=rng.choice([1, 2, 2, 3]))
+
+
+def wrong_reads(device, seed, gated=False, pack=False):
     rng = random.Random(seed)
-    parameters = [toy.random_parameters(rng) for _ in range(rng.randint(1, 7))]
-    truth = [[toy.raw(p).clone() for p in block.values()] for block in parameters]
+    make = toy.packable_parameters if pack else toy.random_parameters
+    parameters = [make(rng) for _ in range(rng.randint(1, 7))]
+    truth = [{name: toy.raw(p).clone() for name, p in block.items()} for block in parameters]
     arbiter = Arbiter(device) if gated else None
     link = Link(device, arbiter, chunk_bytes=rng.choice([None, 1000, 4096]))
-    model = StreamedModel(link, [toy.host(block, device) for block in parameters])
+    blocks = [toy.host(block, device, pack=pack, cacheable=["w0"]) for block in parameters]
+    model = StreamedModel(link, blocks)
+    model.cache.is_full = lambda _: rng.random() < 0.5  # Often a wrong guess.
     expected, seen, plan = [], [], None
     with toy.queued_compute(device), torch.inference_mode():
         for _ in range(4):
             if plan is None or rng.random() < 0.5:
-                plan = plan_share(model.sizes, rng.choice([0, 0, 1, rng.random()]))
-                plan = replace(plan, lanes=rng.choice([1, 2, 2, 3]))
+                plan = random_plan(rng, model.sizes)
             model.open(plan)
             for block in block_order(rng, len(parameters)):
-                toy.dawdle(device, link.stream, rng.choice([0, 0, 0.5]))
-                model.enter(block)
-                toy.dawdle(device, device.current_stream(), rng.choice([0, 0, 0.5]))
-                with arbiter.pause() if arbiter else nullcontext():
-                    toy.read_late(device, parameters[block].values(), seen)
-                expected.append(truth[block])
+                for branch in range(rng.choice([1, 1, 2])):
+                    lean = rng.random() < 0.5
+                    names = [name for name in parameters[block] if not (lean and name == "w0")]
+                    toy.dawdle(device, link.stream, rng.choice([0, 0, 0.5]))
+                    model.enter(block, lean=lean, shared=branch > 0)
+                    toy.dawdle(device, device.current_stream(), rng.choice([0, 0, 0.5]))
+                    with arbiter.pause() if arbiter else nullcontext():
+                        toy.read_late(device, [parameters[block][name] for name in names], seen)
+                    expected.append([truth[block][name] for name in names])
                 model.leave(block)
             model.close(keep_residents=rng.random() < 0.5)
     toy.synchronize(device)
@@ -61,16 +75,19 @@ def wrong_reads(device, seed, gated=False):
     )
 
 
-def test_every_read_is_right(make_device):
-    assert [seed for seed in SEEDS if wrong_reads(make_device(seed), seed)] == []
+@packed_or_not
+def test_every_read_is_right(make_device, pack):
+    assert [seed for seed in SEEDS if wrong_reads(make_device(seed), seed, pack=pack)] == []
 
 
-def test_every_read_is_right_behind_the_gate(make_device):
-    assert [seed for seed in SEEDS[:20] if wrong_reads(make_device(seed), seed, gated=True)] == []
+@packed_or_not
+def test_every_read_is_right_behind_the_gate(make_device, pack):
+    assert [s for s in SEEDS[:20] if wrong_reads(make_device(s), s, gated=True, pack=pack)] == []
 
 
+@packed_or_not
 @pytest.mark.parametrize("careless", ["copy", "compute"])
-def test_a_missing_wait_would_be_noticed(monkeypatch, careless):
+def test_a_missing_wait_would_be_noticed(monkeypatch, careless, pack):
     real_wait = CpuStream.wait
 
     def wait(stream, event):
@@ -78,5 +95,11 @@ def test_a_missing_wait_would_be_noticed(monkeypatch, careless):
         if is_compute != (careless == "compute"):
             real_wait(stream, event)
 
+    def is_noticed(seed):
+        try:
+            return bool(wrong_reads(CpuDevice(seed), seed, pack=pack))
+        except RuntimeError:  # The codec was given bytes that it never packed.
+            return pack
+
     monkeypatch.setattr(CpuStream, "wait", wait)
-    assert sum(bool(wrong_reads(CpuDevice(seed), seed)) for seed in SEEDS[:20]) >= 3
+    assert sum(map(is_noticed, SEEDS[:20])) >= 3

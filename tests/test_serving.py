@@ -8,18 +8,30 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from servers import ON_GPU, TWO_RANKS, environment, model_flags, outputs, running, two_requests
+from servers import (
+    ON_GPU,
+    TWO_RANKS,
+    environment,
+    latents_with,
+    model_flags,
+    outputs,
+    running,
+    two_requests,
+)
 
 from sglang_chunkflow.lab.client import ServerError
+from sglang_chunkflow.lab.models.write import write_model
 
 pytestmark = pytest.mark.server
 
 SHARES = ("0", "0.4", "1")
+CAP = 90_000_000
 FAMILIES = [
     pytest.param(family, marks=pytest.mark.xdist_group(family))
     for family in ("wan", "flux", "hunyuan")
 ]
 only_wan = pytest.mark.parametrize("served", FAMILIES[:1], indirect=True)
+not_wan = pytest.mark.parametrize("served", FAMILIES[1:], indirect=True)
 each_family = pytest.mark.parametrize("served", FAMILIES, indirect=True)
 
 
@@ -33,8 +45,16 @@ def served(request, tiny_model, tmp_path_factory):
         "resident": (model, environment()),
         "0": ([*model, "--chunkflow", "--chunkflow-resident", "0"], environment("failing_prompt")),
         "0.4": ([*model, "--config", str(config)], environment(measure=False)),
-        "1": ([*model, "--chunkflow", "--chunkflow-resident=1"], environment()),
+        "1": (
+            [*model, "--chunkflow", "--chunkflow-resident=1", "--chunkflow-lockstep=ON"],
+            environment(),
+        ),
     }
+    if family == "wan":
+        plain = [f"--chunkflow-{name}=off" for name in ("pack", "lockstep", "text-cache")]
+        specs["plain"] = [*model, "--chunkflow", "--chunkflow-resident=0", *plain], environment()
+    else:  # Too little for raw weights, so that residents stay packed.
+        specs["capped"] = [*model, "--chunkflow", f"--chunkflow-memory={CAP}"], environment()
     with running(specs, logs) as servers:
         requests = two_requests(family)
         yield SimpleNamespace(
@@ -62,16 +82,71 @@ def test_bytes_equal_no_offload(served, share):
 @pytest.mark.parametrize("share", SHARES)
 def test_stats_account_for_every_byte(served, share):
     (stats,) = served.results[share][-1][1]
-    passes = 2 if len(stats.block_lists) == 1 else 1  # Wan runs guidance as two passes.
-    assert stats.active
-    assert stats.host_bytes == pytest.approx(sum(b.nbytes for b in stats.block_lists), rel=2e-3)
-    assert float(share) - 0.01 <= stats.resident_bytes / stats.host_bytes <= float(share)
-    assert stats.streamed_bytes_per_step == passes * (stats.host_bytes - stats.resident_bytes)
-    assert stats.wire_bytes_per_step == stats.streamed_bytes_per_step
-    assert stats.weight_bytes == stats.fixed_bytes + stats.resident_bytes + stats.buffer_bytes
+    raw, is_wan = stats.raw_host_bytes, len(stats.block_lists) == 1
+    assert stats.active and stats.packed and not stats.packed_residents
+    assert raw == pytest.approx(sum(b.nbytes for b in stats.block_lists), rel=2e-3)
+    assert stats.host_bytes < 0.72 * raw
+    assert float(share) - 0.02 <= stats.resident_bytes / raw <= float(share)
+    # Only Wan runs guidance as two passes, and caches the text.
+    assert (stats.lockstep, stats.lockstep_bytes > 0, stats.cache_bytes > 0) == (is_wan,) * 3
+    idle = raw - stats.resident_bytes - stats.streamed_bytes_per_step
+    assert 0.1 < idle / raw < 0.2 if is_wan and share != "1" else idle == 0
+    assert stats.wire_bytes_per_step == pytest.approx(0.7 * stats.streamed_bytes_per_step, rel=0.05)
+    parts = stats.fixed_bytes, stats.resident_bytes, stats.buffer_bytes, stats.cache_bytes
+    assert stats.weight_bytes == sum(parts)
     assert stats.idle_bytes <= stats.fixed_bytes + stats.resident_bytes
-    assert (stats.buffer_bytes == 0) == (share == "1")
     assert (stats.on_demand_loads, stats.pauses) == (0, 0)
+
+
+@only_wan
+def test_with_every_saving_off_each_pass_sends_every_byte(served):
+    assert_identical(served.results["plain"], served.results["resident"])
+    (stats,) = served.results["plain"][-1][1]
+    assert (stats.packed, stats.lockstep, stats.cache_bytes) == (False, False, 0)
+    assert stats.wire_bytes_per_step == stats.streamed_bytes_per_step == 2 * stats.host_bytes
+
+
+@not_wan
+def test_residents_stay_packed_under_a_cap(served):
+    assert_identical(served.results["capped"], served.results["resident"])
+    (stats,) = served.results["capped"][-1][1]
+    assert stats.packed_residents and 0.9 * CAP < stats.weight_bytes <= CAP
+    assert stats.raw_host_bytes - stats.streamed_bytes_per_step > 1.3 * stats.resident_bytes
+
+
+def compare_with(served, steps=2, **fields):
+    """The streaming server's stats, once its latents have proved equal to no offload's."""
+    servers = [served.servers[name] for name in ("0", "resident")]
+    request = replace(served.requests[0], steps=steps)
+    (ours, stats), (expected, _) = latents_with(servers, request, **fields)
+    assert ours == expected != served.results["resident"][0][1][0].measured.latents_sha256
+    return stats
+
+
+@not_wan
+def test_guidance_with_a_prompt_of_another_length(served):
+    negative = "blurred, " * 9
+    stats = compare_with(served, negative_prompt=negative, guidance_scale=3, true_cfg_scale=3)
+    assert stats.lockstep and stats.streamed_bytes_per_step == stats.raw_host_bytes
+
+
+@only_wan
+def test_guidance_gating_still_drops_the_second_branch(served):
+    assert not compare_with(served, steps=4, cfg_gate_step=0.5).lockstep
+    assert compare_with(served, steps=4).lockstep
+
+
+@only_wan
+@pytest.mark.parametrize("feature", ["TeaCache", "cache-dit"])
+def test_step_caches_run_in_turn_under_auto_and_are_refused_under_on(served, feature):
+    field = {"enable_" + feature.lower().replace("-", "_"): True}
+    assert not compare_with(served, steps=8, **field).lockstep
+    assert f"in requests that use {feature}" in served.servers["0"].log.read_text()
+    with pytest.raises(ServerError, match=f"lockstep on cannot be used with {feature}"):
+        latents_with([served.servers["1"]], served.requests[0], **field)
+    for name in ("0", "1"):
+        file = served.servers[name].client.generate(served.requests[0])
+        assert file == served.results["resident"][0][0]
 
 
 @only_wan
@@ -86,23 +161,23 @@ def test_server_without_the_flag_is_inactive(served):
 
 
 @only_wan
-def test_request_after_a_fault_inside_a_block_is_right(served):
+@pytest.mark.parametrize("branch", ["first", "second"])
+def test_request_after_a_fault_inside_a_block_is_right(served, branch):
     client = served.servers["0"].client
     with pytest.raises(ServerError, match="injected fault"):
-        client.generate(replace(served.requests[0], prompt="fail"))
+        client.generate(replace(served.requests[0], prompt=f"fail {branch}"))
     (stats,) = client.stats()
     assert stats.idle_bytes == stats.fixed_bytes
     assert client.generate(served.requests[0]) == served.results["resident"][0][0]
 
 
 @only_wan
-def test_lora_and_weight_updates_are_refused_and_change_nothing(served, tiny_model):
+def test_lora_and_updates_from_tensors_are_refused_and_change_nothing(served, tiny_model):
     client = served.servers["0.4"].client
     for route, body, feature in (
         ("/v1/set_lora", {"lora_nickname": "a", "lora_path": str(tiny_model("wan"))}, "LoRA"),
         ("/v1/merge_lora_weights", {}, "LoRA"),
         ("/v1/unmerge_lora_weights", {}, "LoRA"),
-        ("/update_weights_from_disk", {"model_path": str(tiny_model("wan"))}, "weight updates"),
         ("/update_weights_from_tensor", {"serialized_named_tensors": ["x"]}, "weight updates"),
     ):
         reply = client.http.post(route, json=body)
@@ -119,6 +194,19 @@ def test_weights_read_back_as_without_offload(served):
     )
     assert len(ours["transformer"]) == 64
     assert ours["transformer"] == resident["transformer"]
+
+
+@only_wan
+def test_weights_updated_from_disk_give_the_bytes_of_no_offload(served, tiny_model, tmp_path):
+    write_model("wan-tiny", tmp_path / "other", seed=1)
+    clients = [served.servers[name].client for name in ("resident", "0.4", "1")]
+    files = []
+    for folder in (tmp_path / "other", tiny_model("wan")):
+        for client in clients:
+            body = {"model_path": str(folder), "target_modules": ["transformer"]}
+            assert client.http.post("/update_weights_from_disk", json=body).json()["success"]
+        files.append({client.generate(served.requests[0]) for client in clients})
+    assert len(files[0]) == 1 and files[0] != files[1] == {served.results["resident"][0][0]}
 
 
 @only_wan
@@ -149,14 +237,16 @@ def assert_on_loopback(server):
 )
 def test_two_ulysses_ranks(family, tiny_model, tmp_path):
     flags = [*model_flags(tiny_model(family)), *TWO_RANKS]
-    variables = environment("one_gpu") if torch.cuda.device_count() == 1 else environment()
-    ours = [*flags, "--chunkflow", "--chunkflow-resident", "0.4"]
-    if ON_GPU:  # `auto` would not pause on NVLink.
-        ours += ["--chunkflow-yield", "on"]
+    faults = ["one_gpu"] if torch.cuda.device_count() == 1 else []
+    variables = environment("trials_on_cpu", *faults)
+    # `auto` would not pause on NVLink.
+    ours = [*flags, "--chunkflow", "--chunkflow-resident", "0.4", "--chunkflow-yield", "on"]
     if torch.cuda.device_count() == 1:
         variables["SGLANG_DIFFUSION_IPC_A2A"] = "0"
     specs = {"resident": (flags, variables), "ours": (ours, variables)}
     requests, results = two_requests(family), {}
+    if family == "wan":  # Enough steps for the ranks to try chunk sizes, and then no lockstep.
+        requests += [replace(requests[0], steps=7), replace(requests[0], steps=4)]
     # Idle ranks spin, so on a CPU the servers take turns.
     for names in [list(specs)] if ON_GPU else [[name] for name in specs]:
         with running({name: specs[name] for name in names}, tmp_path) as servers:
@@ -165,7 +255,12 @@ def test_two_ulysses_ranks(family, tiny_model, tmp_path):
                 assert_on_loopback(server)
 
     assert_identical(results["ours"], results["resident"])
-    (_, first), (_, last) = results["ours"]
+    (_, first), (_, last), *trials = results["ours"]
+    if trials:
+        assert [[rank.lockstep for rank in ranks] for _, ranks in trials] == [
+            [True] * 2,
+            [False] * 2,
+        ]
     assert [(rank.rank, rank.active) for rank in last] == [(0, True), (1, True)]
     blocks = sum(entry.blocks for entry in last[0].block_lists)
     for before, after in zip(first, last, strict=True):

@@ -59,7 +59,7 @@ def test_released_parameters_keep_their_shape_and_read_as_nan(make_device):
 def test_host_store_keeps_values_strides_and_alignment():
     for seed in range(20):
         parameters = toy.random_parameters(random.Random(seed))
-        stored = HostBlock(parameters).tensors()
+        stored = HostBlock(parameters, CpuDevice()).tensors()
         assert stored.keys() == parameters.keys()
         for name, original in parameters.items():
             assert stored[name].stride() == original.stride()
@@ -91,8 +91,8 @@ def test_fused_weights_stay_adjacent(share):
 
 def test_slices_of_a_mapped_checkpoint_are_not_one_bundle():
     checkpoint = torch.zeros(10_000)
-    block = HostBlock({"a": toy.parameter(checkpoint[1:65]), "b": toy.parameter(checkpoint[-64:])})
-    assert [bundle.nbytes for bundle in block.bundles] == [256, 256]
+    slices = {"a": toy.parameter(checkpoint[1:65]), "b": toy.parameter(checkpoint[-64:])}
+    assert [bundle.raw for bundle in HostBlock(slices, CpuDevice()).sizes] == [256, 256]
 
 
 def test_next_block_is_always_under_way_across_lists_and_steps():
@@ -165,7 +165,7 @@ def test_auto_leaves_room_for_a_larger_request():
 def test_two_models_share_the_cap():
     streamer = streamer_with(memory=20 * KIB)
     models = [add_model(streamer, [4 * KIB] * 8, fixed_bytes=KIB)[0] for _ in range(2)]
-    streamer.check_room()
+    streamer.prepare()
     for model in models * 2:
         streamer.open(model, 0)
         run(model, range(8))
@@ -176,7 +176,7 @@ def test_share_that_cannot_fit_the_device_is_refused():
     streamer = streamer_with(8 * KIB, resident=1)
     add_model(streamer, [4 * KIB] * 8)
     with pytest.raises(ChunkFlowError, match=r"needs 32KiB .* only 8KiB"):
-        streamer.check_room()
+        streamer.prepare()
 
 
 @pytest.mark.gpu

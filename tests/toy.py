@@ -31,9 +31,19 @@ def random_parameters(rng, largest=60):
     return parameters
 
 
-def host(parameters, device):
-    block = HostBlock(parameters)
-    block.pinned = device.pin(block.buffer)
+def packable_parameters(rng):
+    """Trained-looking weights among ones that cannot shrink. `w0` is cacheable."""
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    parameters = random_parameters(rng)
+    for index in range(rng.randint(0, 3)):
+        shape = (rng.randint(60, 90), rng.randint(60, 150))
+        weight = torch.randn(shape, generator=generator).to(rng.choice(DTYPES[:2]))
+        parameters[f"w{2 * index}"] = parameter(weight.t() if rng.random() < 0.3 else weight)
+    return parameters
+
+
+def host(parameters, device, **options):
+    block = HostBlock(parameters, device, pin=device.pin, **options)
     unbind(block.weights, device.torch_device)
     return block
 

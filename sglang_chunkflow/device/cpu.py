@@ -14,6 +14,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from sglang_chunkflow.device import packing
+
 _IDLE_S = 0.001
 
 
@@ -75,6 +77,7 @@ class CpuDevice:
     name = "CPU"
     # A CPU collective holds its thread until the slowest rank arrives.
     gate_patience_s = 10.0
+    has_timings = False
 
     def __init__(self, seed: int = 0) -> None:
         self._random = random.Random(seed)
@@ -98,6 +101,13 @@ class CpuDevice:
             yield
         finally:
             self._current = previous
+
+    def unpack(
+        self, packed: torch.Tensor, layout: packing.Layout | None, out: torch.Tensor
+    ) -> None:
+        self._current.submit(
+            lambda: packing.unpack(packed, layout, out) if layout else out.copy_(packed)
+        )
 
     def advance(self, until: Callable[[], bool]) -> None:
         """Run queued work until the condition holds, and by chance a little more."""

@@ -2,10 +2,14 @@
 
 import weakref
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from cuda.bindings import driver
+
+from sglang_chunkflow.device import unpack_kernel
+from sglang_chunkflow.device.packing import Layout
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _EQUAL = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ)
@@ -59,6 +63,7 @@ class CudaStream:
 
 class CudaDevice:
     gate_patience_s = 0.25
+    has_timings = True
 
     def __init__(self) -> None:
         self.torch_device = torch.device("cuda", torch.cuda.current_device())
@@ -74,6 +79,15 @@ class CudaDevice:
 
     def current_stream(self) -> CudaStream:
         return CudaStream(torch.cuda.current_stream(self.torch_device))
+
+    def on_stream(self, stream: CudaStream) -> AbstractContextManager[object]:
+        return torch.cuda.stream(stream._stream)
+
+    def unpack(self, packed: torch.Tensor, layout: Layout | None, out: torch.Tensor) -> None:
+        if layout is None:
+            out.copy_(packed)
+        else:
+            unpack_kernel.unpack(packed, layout, out)
 
     def pin(self, buffer: torch.Tensor) -> bool:
         # In place and at the exact size: torch's pinned pool rounds up to a power of two.

@@ -9,7 +9,6 @@ import torch
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.units import MIB
 
-_PROBE_BYTES = 256 * MIB
 _PROBE_COPIES = 4
 _PROBE_ROUNDS = 5
 
@@ -22,9 +21,9 @@ def host_buffer(nbytes: int) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-def link_bandwidth(device: Device) -> float | None:
+def link_bandwidth(device: Device, probe_bytes: int = 256 * MIB) -> float | None:
     """The best host-to-device bytes a second from pinned memory, or `None` if none can be had."""
-    source = host_buffer(_PROBE_BYTES).fill_(1)
+    source = host_buffer(probe_bytes).fill_(1)
     if not device.pin(source):
         return None
     target = torch.empty_like(source, device=device.torch_device)
@@ -34,7 +33,7 @@ def link_bandwidth(device: Device) -> float | None:
         stream.synchronize()
         start = time.perf_counter()
         for _ in range(_PROBE_COPIES):
-            stream.copy(target, 0, source, 0, _PROBE_BYTES)
+            stream.copy(target, 0, source, 0, probe_bytes)
         stream.synchronize()
         times.append(time.perf_counter() - start)
-    return _PROBE_COPIES * _PROBE_BYTES / min(times)
+    return _PROBE_COPIES * probe_bytes / min(times)

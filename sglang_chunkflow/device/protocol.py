@@ -1,9 +1,12 @@
 """What streaming needs from a device."""
 
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
+
+from sglang_chunkflow.device.packing import Layout
 
 # Opaque: only the device that made one can use it.
 Event = Any
@@ -39,10 +42,18 @@ class Device(Protocol):
     name: str
     # How long one pause may hold the gate before the watchdog opens it.
     gate_patience_s: float
+    # Whether its timings say anything about what is faster.
+    has_timings: bool
 
     def new_stream(self) -> Stream: ...
 
     def current_stream(self) -> Stream: ...
+
+    def on_stream(self, stream: Any) -> AbstractContextManager[object]:
+        """Makes one of this device's streams the current one."""
+
+    def unpack(self, packed: torch.Tensor, layout: Layout | None, out: torch.Tensor) -> None:
+        """Restore device bytes on the current stream. Without a layout they are just copied."""
 
     def pin(self, buffer: torch.Tensor) -> bool:
         """Page-lock a host buffer while that tensor lives. False if the host refuses."""

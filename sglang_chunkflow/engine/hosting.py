@@ -3,12 +3,15 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from sglang.multimodal_gen.runtime.layers.layernorm import FP32LayerNorm
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 from torch.distributed.tensor import DTensor
+from tqdm import tqdm
 
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.engine.refusals import refuse
@@ -48,22 +51,24 @@ def block_parameters(model: Any, list_name: str, count: int) -> list[dict[str, t
 
 
 def host_blocks(
-    blocks: list[dict[str, torch.Tensor]], device: Device, pin_budget: Any | None
+    blocks: list[dict[str, torch.Tensor]],
+    device: Device,
+    pin_budget: Any | None,
+    *,
+    pack: bool,
+    cacheable: Collection[str],
 ) -> list[HostBlock]:
     """Copy the blocks to the host and release their parameters. No budget means no pinning."""
     hosted: list[HostBlock] = []
-    for parameters in blocks:
+    pin = partial(_pin, device, pin_budget)
+    doing = "ChunkFlow is packing" if pack else "ChunkFlow is copying"
+    for parameters in tqdm(blocks, desc=doing, unit="block", mininterval=1):
         _check_host_room(sum(parameter.nbytes for parameter in parameters.values()))
-        block = HostBlock(parameters)
+        block = HostBlock(parameters, device, pack=pack, pin=pin, cacheable=cacheable)
         for parameter in parameters.values():
             # Tells SGLang's kernel caches not to hold on to this weight's memory.
             vars(parameter)["_sglang_layerwise_offloaded"] = True
         unbind(block.weights, device.torch_device)
-        if pin_budget is not None and block.nbytes <= pin_budget.spendable_bytes:
-            block.pinned = device.pin(block.buffer)
-            if block.pinned:
-                pin_budget.request(component_name="ChunkFlow", weight_bytes=block.buffer.nbytes)
-                pin_budget.track_storage(block.buffer.untyped_storage())
         hosted.append(block)
     pageable = sum(block.nbytes for block in hosted if not block.pinned)
     if pageable and device.torch_device.type != "cpu":
@@ -73,6 +78,14 @@ def host_blocks(
             format_size(pageable),
         )
     return hosted
+
+
+def _pin(device: Device, budget: Any | None, buffer: torch.Tensor) -> bool:
+    if budget is None or buffer.nbytes > budget.spendable_bytes or not device.pin(buffer):
+        return False
+    budget.request(component_name="ChunkFlow", weight_bytes=buffer.nbytes)
+    budget.track_storage(buffer.untyped_storage())
+    return True
 
 
 def _check_host_room(nbytes: int) -> None:

@@ -1,18 +1,20 @@
 """Our stand-in for SGLang's `LayerwiseOffloadManager` on DiTs."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from sglang.multimodal_gen.runtime.managers.memory_managers import layerwise_offload as stock
 
-from sglang_chunkflow.engine import hosting, weight_sizes
+from sglang_chunkflow.engine import hosting, plugin, targets, text_cache, weight_sizes
 from sglang_chunkflow.engine.block_hooks import BlockHooks
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import current_rank
 from sglang_chunkflow.engine.refusals import refuse
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.binding import is_placeholder
+from sglang_chunkflow.streaming.block_cache import BlockCache
 from sglang_chunkflow.streaming.streamer import Streamer
 
 _UNTUNED = (0, 1, stock.RESIDENCY_POLICY_LEADING, stock.RESIDENCY_LIFETIME_FORWARD)
@@ -58,10 +60,14 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         self._streamer = streamer
         self._named_parameters = dict(self.model.named_parameters())
         self._named_buffers = dict(self.model.named_buffers())
+        wants_cache = streamer.settings.text_cache is not False
+        self._cacheable = set(text_cache.cacheable_weights(self.model)) if wants_cache else set()
         self._blocks = hosting.host_blocks(
             hosting.block_parameters(self.model, self.layers_attr_str, self.num_layers),
             streamer.device,
             self._pin_budget if self.pin_cpu_memory else None,
+            pack=streamer.settings.pack is not False,
+            cacheable=self._cacheable,
         )
         # SGLang may park on the host any parameter that is not listed here.
         self._weight_metadata = {
@@ -82,7 +88,13 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
             fixed_bytes = weight_sizes.bytes_outside(self.model, managed)
             self._hooks = BlockHooks(self._streamer, modules, blocks, fixed_bytes)
         self._hooks = managers[0]._hooks
+        if self._cacheable:
+            plugin.install(targets.WAN)
         self._configured = True
+
+    @property
+    def text_cache(self) -> BlockCache | None:
+        return self._hooks.model.cache if self._cacheable else None
 
     def register_forward_hooks(self) -> None:
         pass  # `BlockHooks` registered them, and they are never removed.
@@ -94,8 +106,22 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
     def load_all_layers(self) -> NoReturn:
         refuse("turning offload off in a running server")
 
-    def update_cpu_weights(self, weight_dict: dict[str, torch.Tensor]) -> NoReturn:
-        refuse("weight updates")
+    def update_cpu_weights(self, weight_dict: dict[str, torch.Tensor]) -> set[str]:
+        """Returns the names that belong to this list's blocks. A bad value changes nothing."""
+        by_block: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        for name in filter(self.has_cpu_weight, weight_dict):
+            block, value = self._match_layer_idx(name), weight_dict[name]
+            held = self._weight_metadata[block][name]
+            if (tuple(value.shape), value.dtype) != (held["shape"], held["dtype"]):
+                raise ValueError(
+                    f"{name} is {held['dtype']} of shape {held['shape']}, but its new value is "
+                    f"{value.dtype} of shape {tuple(value.shape)}."
+                )
+            by_block[block][name] = value
+        model = self._hooks.model
+        for block, values in by_block.items():
+            model.update(model.blocks.index(self._blocks[block]), values)
+        return {name for values in by_block.values() for name in values}
 
     # The schedule decides when blocks come and go, so these three hints have nothing to add.
     def prepare_for_next_req(self, non_blocking: bool = True) -> None:
@@ -120,7 +146,7 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
     def get_cpu_weight(self, name: str) -> torch.Tensor | None:
         if not self.has_cpu_weight(name):
             return None
-        return self._blocks[self._match_layer_idx(name)].tensors()[name]
+        return self._blocks[self._match_layer_idx(name)].tensors([name])[name]
 
     def iter_cpu_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         for block in self._blocks:

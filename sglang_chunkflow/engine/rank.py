@@ -6,12 +6,15 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
+import torch.distributed
+from sglang.multimodal_gen.runtime.distributed import parallel_state
 from sglang.multimodal_gen.runtime.platforms import current_platform
 
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.engine.activation import Activation
 from sglang_chunkflow.engine.meter import Meter
+from sglang_chunkflow.streaming.pilot import Outlook
 from sglang_chunkflow.streaming.streamer import Streamer
 
 logger = logging.getLogger(__name__)
@@ -40,7 +43,7 @@ class Rank:
         yielding = self.settings.yielding
         if yielding is None:
             yielding = self._collectives_cross_host_link()
-        return Streamer(self.device, self.settings, yielding=yielding)
+        return Streamer(self.device, self.settings, yielding=yielding, gather=_gather)
 
     @cached_property
     def meter(self) -> Meter | None:
@@ -75,6 +78,19 @@ class Rank:
                 error,
             )
             return True
+
+
+def _gather(own: Outlook) -> list[Outlook]:
+    """From the ranks that meet inside blocks. Others need not be running this model at all."""
+    outlooks = [own]
+    if not parallel_state.model_parallel_is_initialized():
+        return outlooks
+    for group in (parallel_state.get_sp_group(), parallel_state.get_tp_group()):
+        if group.world_size > 1:
+            lists = [outlooks] * group.world_size
+            torch.distributed.all_gather_object(lists, outlooks, group=group.cpu_group)
+            outlooks = [outlook for some in lists for outlook in some]
+    return outlooks
 
 
 _current: Rank | None = None

@@ -17,8 +17,7 @@ _REQUESTS = {
     control_requests.SetLoraReq: "LoRA",
     control_requests.MergeLoraWeightsReq: "LoRA",
     control_requests.UnmergeLoraWeightsReq: "LoRA",
-    io_struct.UpdateWeightFromDiskReqInput: "weight updates",
-    io_struct.UpdateWeightFromTensorReqInput: "weight updates",
+    io_struct.UpdateWeightFromTensorReqInput: "weight updates from tensors",
 }
 _ARGUMENTS = ("lora_path", "enable_torch_compile", "enable_breakable_cuda_graph")
 _STOCK_TUNING = {

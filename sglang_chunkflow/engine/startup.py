@@ -30,6 +30,8 @@ def start_scheduler(
         cpu_host.prepare(server_args)
     if activation.measured:
         plugin.install(targets.MEASURE)
+    if activation.settings is not None:
+        plugin.install(targets.STREAMING)
 
     original(scheduler, server_args, *args, **kwargs)
 
@@ -41,7 +43,7 @@ def start_scheduler(
             "--chunkflow found no DiT to stream. It needs a model that SGLang runs natively and "
             "can offload layer by layer, and no --component-residency that places it elsewhere."
         )
-    rank.streamer.check_room()
+    rank.streamer.prepare()
     refusals.guard_requests(scheduler.request_handlers)
     _free_on_sleep(rank.streamer, scheduler.request_handlers)
 

@@ -15,6 +15,7 @@ _GROUP = _RUNTIME + "distributed.group_coordinator.GroupCoordinator."
 _NORMS = _RUNTIME + "layers.layernorm."
 _PROFILER = _RUNTIME + "utils.perf_logger.StageProfiler."
 _CORE = _RUNTIME + "pipelines_core."
+WAN_MODULE = _RUNTIME + "models.dits.wanvideo"
 
 # In every SGLang process. Without one of our options they change nothing.
 ENTRY = {
@@ -55,6 +56,14 @@ SERVER = {
     _PROFILER + "__exit__": "timeline:exit_profiler",
     **COLLECTIVES,
 }
+
+# In workers that stream.
+STREAMING = {
+    _CORE + "stages.denoising.DenoisingStage._predict_noise_with_cfg": "guidance:predict_with_cfg",
+}
+
+# In workers that stream a Wan model.
+WAN = {WAN_MODULE + ".WanTransformer3DModel._text_kvs": "text_cache:text_kvs"}
 
 # In workers that are being measured.
 MEASURE = {

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from sglang_chunkflow.streaming.host_store import Weight
+from sglang_chunkflow.streaming.bundles import Weight
 
 _WIDEST_ELEMENT_BYTES = 16
 

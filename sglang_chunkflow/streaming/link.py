@@ -1,34 +1,30 @@
-"""The copy stream: segments cross the host link in chunks, each behind the gate."""
+"""The copy stream: runs cross the host link in chunks, each behind the gate."""
 
 import torch
 
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.streaming.arbiter import Arbiter
-from sglang_chunkflow.streaming.segment import Segment
-from sglang_chunkflow.units import MIB
-
-# A pause waits for the chunk in flight: 0.2 ms on PCIe 5. Smaller chunks cost bandwidth.
-GATED_CHUNK_BYTES = 8 * MIB
+from sglang_chunkflow.streaming.segment import Run
 
 
 class Link:
+    """`arbiter` and `chunk_bytes` may change at any time, and apply to later copies."""
+
     def __init__(self, device: Device, arbiter: Arbiter | None, chunk_bytes: int | None) -> None:
         self.device = device
         self.stream = device.new_stream()
         self.arbiter = arbiter
-        # Without a gate, chunks gain nothing.
-        self.chunk_bytes = chunk_bytes or (GATED_CHUNK_BYTES if arbiter else None)
+        self.chunk_bytes = chunk_bytes
         self.sent_bytes = 0
 
-    def send(self, segment: Segment, target: torch.Tensor, start: int) -> None:
-        for run in segment.runs:
-            chunk = self.chunk_bytes or run.nbytes
-            for done in range(0, run.nbytes, chunk):
-                if self.arbiter:
-                    self.arbiter.hold(self.stream)
-                to, size = start + run.segment_at + done, min(chunk, run.nbytes - done)
-                self.stream.copy(target, to, segment.source, run.host_at + done, size)
-        self.sent_bytes += segment.nbytes
+    def send(self, run: Run, target: torch.Tensor, start: int) -> None:
+        chunk = self.chunk_bytes or run.wire_bytes
+        for done in range(0, run.wire_bytes, chunk):
+            if self.arbiter:
+                self.arbiter.hold(self.stream)
+            size = min(chunk, run.wire_bytes - done)
+            self.stream.copy(target, start + done, run.source, run.source_at + done, size)
+        self.sent_bytes += run.wire_bytes
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         """A device buffer that is safe to copy into."""

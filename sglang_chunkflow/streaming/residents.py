@@ -3,30 +3,38 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from sglang_chunkflow.streaming.binding import unbind
+from sglang_chunkflow.streaming.binding import bind, unbind
 from sglang_chunkflow.streaming.link import Link
 from sglang_chunkflow.streaming.segment import Segment
 
 
 class Residents:
-    def __init__(self, link: Link, segments: Sequence[Segment]) -> None:
+    def __init__(self, link: Link, segments: Sequence[Segment], *, packed: bool) -> None:
+        self.packed = packed
         self._link = link
         self._segments = segments
-        *self._starts, self.nbytes = accumulate((s.nbytes for s in segments), initial=0)
-        self._buffer = link.allocate(self.nbytes)
+        sizes = (segment.wire_bytes if packed else segment.nbytes for segment in segments)
+        *self.starts, self.nbytes = accumulate(sizes, initial=0)
+        self.buffer = link.allocate(self.nbytes)
         self._sent: set[int] = set()
-        self._bound: set[int] = set()
+        self.bound: set[int] = set()
 
     def send(self, block: int) -> None:
+        """For residents that stay in the form that the host holds them in."""
         if block not in self._sent:
-            self._link.send(self._segments[block], self._buffer, self._starts[block])
+            at = self.starts[block]
+            for run in self._segments[block].runs:
+                self._link.send(run, self.buffer, at)
+                at += run.wire_bytes
             self._sent.add(block)
 
     def bind(self, block: int) -> None:
-        if block not in self._bound:
-            self._bound.add(block)
-            self._segments[block].bind(self._buffer, self._starts[block])
+        """For raw residents, once they are in place."""
+        if block not in self.bound:
+            self.bound.add(block)
+            segment = self._segments[block]
+            bind(segment.weights, segment.views(self.buffer, self.starts[block]))
 
     def unbind(self) -> None:
-        while self._bound:
-            unbind(self._segments[self._bound.pop()].weights, self._buffer.device)
+        while self.bound:
+            unbind(self._segments[self.bound.pop()].weights, self.buffer.device)

@@ -1,46 +1,76 @@
-"""The resident or the streamed part of a block, packed into one range of device memory."""
+"""Some of a block's bundles, side by side in one range of device memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from sglang_chunkflow.streaming.binding import bind
-from sglang_chunkflow.streaming.host_store import Bundle, HostBlock, Weight
+from sglang_chunkflow.device.packing import Layout
+from sglang_chunkflow.planning.residency import Plan
+from sglang_chunkflow.streaming.bundles import Weight
+from sglang_chunkflow.streaming.host_store import HostBlock, Stored
 
 
 @dataclass
 class Run:
-    """Bytes that are adjacent on both sides, so that one copy can move them."""
+    """What one copy moves: a packed bundle, or raw ones that are adjacent on both sides."""
 
-    host_at: int
+    source: torch.Tensor
+    source_at: int
+    wire_bytes: int
+    layout: Layout | None
     segment_at: int
-    nbytes: int
+
+    @property
+    def raw_bytes(self) -> int:
+        return self.layout.raw_bytes if self.layout else self.wire_bytes
 
 
 class Segment:
-    def __init__(self, block: HostBlock, bundles: Iterable[Bundle]) -> None:
-        self.source = block.buffer
-        self.nbytes = 0
+    def __init__(self, block: HostBlock, bundles: Iterable[Stored], longest_run: int) -> None:
+        self.nbytes = self.wire_bytes = 0
         self.runs: list[Run] = []
         self.weights: list[Weight] = []
         self._bundle_offsets: list[int] = []
-        for bundle in bundles:
-            if self.runs and self.runs[-1].host_at + self.runs[-1].nbytes == bundle.offset:
-                self.runs[-1].nbytes += bundle.nbytes
+        for stored in bundles:
+            last = self.runs[-1] if self.runs else None
+            if (
+                last is not None
+                and not (last.layout or stored.layout)
+                and last.source_at + last.wire_bytes == stored.offset
+                and last.wire_bytes + stored.nbytes <= longest_run
+            ):
+                last.wire_bytes += stored.nbytes
             else:
-                self.runs.append(Run(bundle.offset, self.nbytes, bundle.nbytes))
-            self.weights += bundle.weights
-            self._bundle_offsets += [self.nbytes] * len(bundle.weights)
-            self.nbytes += bundle.nbytes
+                run = Run(block.buffer, stored.offset, stored.nbytes, stored.layout, self.nbytes)
+                self.runs.append(run)
+            self.weights += stored.bundle.weights
+            self._bundle_offsets += [self.nbytes] * len(stored.bundle.weights)
+            self.nbytes += stored.bundle.nbytes
+            self.wire_bytes += stored.nbytes
 
-    def bind(self, buffer: torch.Tensor, start: int) -> None:
+    def views(self, buffer: torch.Tensor, start: int) -> Iterator[torch.Tensor]:
+        """Each weight, for the segment unpacked at `start`."""
         places = zip(self.weights, self._bundle_offsets, strict=True)
-        bind(self.weights, (weight.view(buffer, start + at) for weight, at in places))
+        return (weight.view(buffer, start + at) for weight, at in places)
 
 
-def split(block: HostBlock, resident: frozenset[int]) -> tuple[Segment, Segment]:
-    """The block's resident and streamed segments."""
-    kept = [bundle for i, bundle in enumerate(block.bundles) if i in resident]
-    streamed = [bundle for i, bundle in enumerate(block.bundles) if i not in resident]
-    return Segment(block, kept), Segment(block, streamed)
+@dataclass(frozen=True)
+class Parts:
+    """A block as a plan divides it. `lean` is `whole` without what a full cache makes idle."""
+
+    kept: Segment
+    whole: Segment
+    lean: Segment
+
+    def streamed(self, lean: bool) -> Segment:
+        return self.lean if lean else self.whole
+
+
+def divide(block: HostBlock, resident: frozenset[int], plan: Plan) -> Parts:
+    kept = [stored for i, stored in enumerate(block.stored) if i in resident]
+    whole = [stored for i, stored in enumerate(block.stored) if i not in resident]
+    lean = [stored for stored in whole if not (plan.cache_bytes and stored.cacheable)]
+    # A run must lie in the staging ring in one piece, and a long one would leave it half empty.
+    longest_run = plan.staging_bytes // 4 if plan.staging_bytes else block.nbytes
+    return Parts(*(Segment(block, bundles, longest_run) for bundles in (kept, whole, lean)))

@@ -9,13 +9,14 @@ RUNTIME = "sglang.multimodal_gen.runtime."
 
 
 def failing_prompt():
-    """The prompt `fail` raises inside the first block, while later ones are in flight."""
+    """`fail first` and `fail second` raise inside a block of that guidance branch."""
 
     @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformerBlock.forward", HookType.BEFORE)
     def fail(*_, **__):
         from sglang.multimodal_gen.runtime.managers.forward_context import get_forward_context
 
-        if get_forward_context().forward_batch.prompt == "fail":
+        batch = get_forward_context().forward_batch
+        if batch.prompt == ("fail second" if batch.is_cfg_negative else "fail first"):
             raise RuntimeError("injected fault")
 
 
@@ -27,6 +28,14 @@ def one_gpu():
         os.environ["NCCL_HOSTID"] = f"host-of-rank-{arguments['rank']}"
         os.environ["NCCL_IB_DISABLE"] = "1"
         return original(**{**arguments, "local_rank": 0})
+
+
+def trials_on_cpu():
+    """`auto` runs its trials on a CPU too, and takes the link for too fast to rule any out."""
+    from sglang_chunkflow.device import cpu, readiness
+
+    cpu.CpuDevice.has_timings = True
+    readiness.rough_link_bytes_per_s = lambda _: 1e15
 
 
 def no_plugin_in_workers():

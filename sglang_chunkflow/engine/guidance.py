@@ -1,0 +1,136 @@
+"""Runs the guidance branches of SGLang's common denoising stage in lockstep."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+from sglang.multimodal_gen.runtime.distributed import cfg_parallel_utils, parallel_state
+from sglang.multimodal_gen.runtime.managers import forward_context
+
+from sglang_chunkflow.engine.plugin import Original
+from sglang_chunkflow.engine.rank import current_rank
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.streaming.lockstep import Lockstep
+
+logger = logging.getLogger(__name__)
+
+_PASS_ARGUMENTS = ("current_model", "latent_model_input", "timestep", "target_dtype", "guidance")
+_signature = cache(inspect.signature)
+
+
+def predict_with_cfg(original: Original, stage: Any, *args: Any, **kwargs: Any) -> Any:
+    rank = current_rank()
+    if rank is None or rank.streamer is None:
+        return original(stage, *args, **kwargs)
+    streamer = rank.streamer
+    call = _signature(original).bind(stage, *args, **kwargs).arguments
+    branches = _local_branches(call)
+    if len(branches) < 2 or not _may_share(stage, call, streamer.settings.lockstep):
+        with streamer.guided(len(branches), None):
+            return original(stage, *args, **kwargs)
+
+    lockstep = Lockstep(streamer.device, _SharedState(call, branches).set_aside)
+    with streamer.guided(len(branches), lockstep):
+        outputs = iter(lockstep.run([partial(_run_pass, stage, call, b) for b in branches]))
+    # SGLang's own code now asks for these passes in turn, and gates and combines them as ever.
+    stage._predict_noise = lambda **_: next(outputs)
+    try:
+        return original(stage, *args, **kwargs)
+    finally:
+        del stage._predict_noise
+
+
+def _local_branches(call: Mapping[str, Any]) -> Sequence[Any]:
+    branches = call["cfg_policy"].branches
+    if not call["server_args"].enable_cfg_parallel:
+        return branches
+    ranks = parallel_state.get_classifier_free_guidance_world_size()
+    dealt = cfg_parallel_utils.dispatch_branches(len(branches), ranks)
+    return [branches[i] for i in dealt[parallel_state.get_classifier_free_guidance_rank()]]
+
+
+def _may_share(stage: Any, call: Mapping[str, Any], wanted: bool | None) -> bool:
+    if wanted is False or _gate_may_skip_a_branch(call):
+        return False
+    feature = _stateful_feature(stage, call["batch"])
+    if feature and wanted:
+        raise ChunkFlowError(
+            f"--chunkflow-lockstep on cannot be used with {feature}, which carries state from one "
+            "guidance branch to the next. Turn that off, or use --chunkflow-lockstep auto."
+        )
+    if feature:
+        _say_once(feature)
+    return feature is None
+
+
+def _gate_may_skip_a_branch(call: Mapping[str, Any]) -> bool:
+    gate = call["cfg_gate_state"]
+    return bool(
+        gate
+        and gate["active"]
+        and call["timestep_index"] >= gate["gate_step"]
+        and gate["delta"] is not None
+        and gate["model_id"] == id(call["current_model"])
+    )
+
+
+def _stateful_feature(stage: Any, batch: Any) -> str | None:
+    if stage._cache_dit_enabled:
+        return "cache-dit"
+    if batch.enable_teacache:
+        return "TeaCache"
+    if batch.enable_spectrum:
+        return "Spectrum"
+    if stage.attn_backend is not None and stage.attn_backend.get_enum().is_sparse:
+        return "sparse attention"
+    return None
+
+
+@cache
+def _say_once(feature: str) -> None:
+    logger.warning(
+        "ChunkFlow runs guidance branches in turn, fetching each block for each, in requests that "
+        "use %s: it carries state from one branch to the next.",
+        feature,
+    )
+
+
+def _run_pass(stage: Any, call: Mapping[str, Any], branch: Any) -> Any:
+    batch = call["batch"]
+    branch.configure_batch(batch)
+    with forward_context.set_forward_context(call["timestep_index"], call["attn_metadata"], batch):
+        return stage._predict_noise(
+            **{name: call[name] for name in _PASS_ARGUMENTS}, **branch.kwargs
+        )
+
+
+class _SharedState:
+    """What a pass keeps outside its stack: the forward context, and marks on batch and model."""
+
+    def __init__(self, call: Mapping[str, Any], branches: Sequence[Any]) -> None:
+        self._batch, self._branches = call["batch"], branches
+        self._outer_context = forward_context._forward_context
+        self._attributes = vars(call["current_model"])
+        self._at_start = dict(self._attributes)
+        self._changed: set[str] = set()
+
+    @contextmanager
+    def set_aside(self, index: int) -> Iterator[None]:
+        context, own, at_start = (
+            forward_context._forward_context,
+            dict(self._attributes),
+            self._at_start,
+        )
+        self._changed.update(
+            k for k, value in own.items() if at_start.get(k, at_start) is not value
+        )
+        forward_context._forward_context = self._outer_context
+        try:
+            yield
+        finally:
+            forward_context._forward_context = context
+            self._branches[index].configure_batch(self._batch)
+            self._attributes.update((name, own[name]) for name in self._changed & own.keys())

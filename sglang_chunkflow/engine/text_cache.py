@@ -1,0 +1,54 @@
+"""Wan's keys and values of the prompt, which SGLang caches only without offload.
+
+It projects them for every block before the first one runs, when streamed weights are not there.
+Here each block projects its own, in its first call.
+"""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from sglang_chunkflow.engine import targets
+from sglang_chunkflow.engine.plugin import Original
+from sglang_chunkflow.streaming.block_cache import Cached
+
+# The block's argument that takes the cached pair.
+ARGUMENT = "text_kv"
+
+
+def _is_plain_wan(model: Any) -> bool:
+    """Variants and adapters of these classes may read the weights in ways of their own."""
+    wan = sys.modules.get(targets.WAN_MODULE)
+    if wan is None or not isinstance(model, wan.WanTransformer3DModel):
+        return False
+    return model._plain_blocks() and all(
+        type(block.attn2) is wan.WanT2VCrossAttention
+        and type(block.attn2.to_k) is type(block.attn2.to_v) is wan.ColumnParallelLinear
+        for block in model.blocks
+    )
+
+
+def cacheable_weights(model: Any) -> Iterator[str]:
+    for index in range(len(model.blocks) if _is_plain_wan(model) else 0):
+        yield f"blocks.{index}.attn2.to_k.weight"
+        yield f"blocks.{index}.attn2.to_v.weight"
+
+
+def text_kvs(original: Original, model: Any, source: object, context: torch.Tensor) -> Any:
+    managers = model.layerwise_offload_managers
+    cache = getattr(managers[0], "text_cache", None) if managers else None
+    if cache is None:
+        return original(model, source, context)
+    if not isinstance(source, torch.Tensor) or not _is_plain_wan(model):
+        cache.wanted_bytes = 0
+        return None
+    attentions = [block.attn2 for block in model.blocks]
+    width = attentions[0].local_num_heads * attentions[0].head_dim
+    cache.wanted_bytes = 2 * len(attentions) * context.nbytes // context.shape[-1] * width
+    return [
+        Cached(cache, source, index, partial(attention.project_context_kv, context))
+        for index, attention in enumerate(attentions)
+    ]

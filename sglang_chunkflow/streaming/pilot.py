@@ -1,0 +1,95 @@
+"""Times the steps that a tuner asks for, and holds the choices that apply right now."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from sglang_chunkflow.device.protocol import Device, Timestamp
+from sglang_chunkflow.planning.tuning import Choices, Tuner, Workload, first_choices
+from sglang_chunkflow.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+MAX_WORKLOADS = 64
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What one rank sees at the start of a run."""
+
+    model: int
+    hidden_bytes: int
+    branches: int
+    can_share: bool
+    link_ms: float
+    raw_link_ms: float
+    # The previous run's trial steps. `None` for one that skipped blocks.
+    step_ms: Sequence[float | None] = ()
+
+
+# Gives every rank that runs blocks together all of their outlooks.
+Gather = Callable[[Outlook], list[Outlook]]
+
+
+class Pilot:
+    def __init__(self, device: Device, settings: Settings, gather: Gather, *, gated: bool) -> None:
+        self.choices = self._usual = self._first = first_choices(settings, gated=gated)
+        self._device, self._settings, self._gather = device, settings, gather
+        self._tuners: dict[Hashable, Tuner] = {}
+        self._tuner: Tuner | None = None
+        self._script: list[Choices] = []
+        # Each step's end, and how many blocks it called.
+        self._marks: list[tuple[Timestamp, int]] = []
+        self._running = False
+
+    @property
+    def is_tuning(self) -> bool:
+        return bool(self._script)
+
+    def start(self, own: Outlook) -> None:
+        """Every rank must call this at the same block. The slowest rank's figures count."""
+        ranks = self._gather(replace(own, step_ms=self._timings()))
+        if self._tuner is not None:
+            steps = zip(self._script, zip(*(r.step_ms for r in ranks), strict=False), strict=False)
+            self._tuner.learn((c, max(ms)) for c, ms in steps if None not in ms)
+        workload = Workload(
+            link_ms=max(rank.link_ms for rank in ranks),
+            raw_link_ms=max(rank.raw_link_ms for rank in ranks),
+            branches=own.branches,
+        )
+        # With every weight resident there is no fetch to share.
+        share = own.can_share and bool(self._settings.lockstep or workload.raw_link_ms)
+        key = own.model, max(rank.hidden_bytes for rank in ranks), own.branches, share
+        self._tuner = tuner = self._tuner_for(key, share)
+        was_best = tuner.best
+        self._script = tuner.script(workload) if self._device.has_timings else []
+        if tuner.best != was_best:
+            logger.info("ChunkFlow timed this size of request, and now uses %s.", tuner.best)
+        packed = (self._script[0] if self._script else tuner.best).packed_residents
+        self.choices = self._usual = replace(tuner.best, packed_residents=packed)
+        self._marks, self._running = [], True
+
+    def end_step(self, calls: int) -> None:
+        done = len(self._marks)
+        if self._running and self._script and done <= len(self._script):
+            self._marks.append((self._device.timestamp(), calls))
+            self.choices = self._script[done] if done < len(self._script) else self._usual
+
+    def stop(self) -> None:
+        self.choices, self._running = self._usual, False
+
+    def _tuner_for(self, key: Hashable, share: bool) -> Tuner:
+        first = replace(self._first, lockstep=self._first.lockstep and share)
+        self._tuners[key] = self._tuners.pop(key, Tuner(self._settings, first))
+        if len(self._tuners) > MAX_WORKLOADS:
+            del self._tuners[next(iter(self._tuners))]  # The one unused for longest.
+        return self._tuners[key]
+
+    def _timings(self) -> list[float | None]:
+        """The step that opened the run is not among them, as it also loads and compiles."""
+        marks = self._marks
+        return [
+            self._device.elapsed_ms(start, end) if calls == marks[0][1] else None
+            for (start, _), (end, calls) in pairwise(marks)
+        ]

@@ -1,0 +1,60 @@
+"""Raw weights: a block arrives in a lane of the ring, and is read there."""
+
+from collections.abc import Sequence
+
+from sglang_chunkflow.device.protocol import Event
+from sglang_chunkflow.planning.residency import Plan
+from sglang_chunkflow.streaming.binding import bind, unbind
+from sglang_chunkflow.streaming.link import Link
+from sglang_chunkflow.streaming.residents import Residents
+from sglang_chunkflow.streaming.ring import Ring, Slot
+from sglang_chunkflow.streaming.segment import Parts
+
+
+class RawFeed:
+    def __init__(self, link: Link, plan: Plan, parts: Sequence[Parts], kept: Residents) -> None:
+        self.link, self.parts, self.residents = link, parts, kept
+        self.buffer = link.allocate(plan.buffer_bytes)
+        self.ring = Ring(plan.lane_bytes, plan.lanes)
+
+    def fetch(self, block: int, lean: bool) -> "_RawFetch":
+        return _RawFetch(self, block, lean)
+
+
+class _RawFetch:
+    def __init__(self, feed: RawFeed, block: int, lean: bool) -> None:
+        self.block, self.lean = block, lean
+        self._feed = feed
+        self._segment = feed.parts[block].streamed(lean)
+        self._slot: Slot | None = None
+        self._arrived: Event = None
+        self._is_bound = False
+
+    def send(self) -> bool:
+        feed, link = self._feed, self._feed.link
+        if self._slot is None:
+            self._slot = feed.ring.reserve(self._segment.nbytes, link.stream)
+            if self._slot is None:
+                return False
+            feed.residents.send(self.block)
+            for run in self._segment.runs:
+                link.send(run, feed.buffer, self._slot.start + run.segment_at)
+            self._arrived = link.stream.record()
+        return True
+
+    def bind(self) -> None:
+        feed, segment = self._feed, self._segment
+        self.send()
+        assert self._slot is not None, "no slot is in use, so there is room"
+        feed.link.device.current_stream().wait(self._arrived)
+        self._is_bound = True
+        feed.residents.bind(self.block)
+        bind(segment.weights, segment.views(feed.buffer, self._slot.start))
+
+    def finish(self) -> None:
+        if self._slot is None:
+            return
+        if self._is_bound:
+            unbind(self._segment.weights, self._feed.buffer.device)
+            self._slot.read_until = self._feed.link.device.current_stream().record()
+        self._slot.in_use = False
