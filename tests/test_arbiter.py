@@ -179,4 +179,4 @@ def test_all_of_it_with_one_hardware_queue():
         timeout=300,
     )
     assert result.returncode == 0, result.stdout
-    assert "11 passed" in result.stdout
+    assert "13 passed" in result.stdout
