@@ -3,7 +3,9 @@
 import contextvars
 import random
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from sglang_chunkflow.streaming.binding import is_placeholder
 from sglang_chunkflow.streaming.block_cache import Cached
 from sglang_chunkflow.streaming.lockstep import Lockstep
 from sglang_chunkflow.streaming.streamer import Streamer
+from sglang_chunkflow.units import GIB
 
 BLOCKS, WEIGHT_BYTES = 6, 2 * 64 * 64
 
@@ -23,15 +26,16 @@ BLOCKS, WEIGHT_BYTES = 6, 2 * 64 * 64
 class Toy:
     """Each block has a weight that every call reads, and one that only fills the cache."""
 
-    def __init__(self, device=None, **settings):
-        self.streamer = Streamer(device or CpuDevice(), Settings(**settings), yielding=False)
+    def __init__(self, device=None, gather=lambda own: [own], **settings):
+        device = device or CpuDevice()
+        self.streamer = Streamer(device, Settings(**settings), yielding=False, gather=gather)
         generator = torch.Generator().manual_seed(0)
         self.truth = torch.randn(BLOCKS, 2, 64, 64, generator=generator).bfloat16()
         self.parameters = [
             {"main": toy.parameter(main.clone()), "text": toy.parameter(text.clone())}
             for main, text in self.truth
         ]
-        pack, device = settings.get("pack", True), self.streamer.device
+        pack = settings.get("pack", True)
         blocks = [toy.host(p, device, pack=pack, cacheable=["text"]) for p in self.parameters]
         self.model = self.streamer.add(blocks, 0)
         self.streamer.prepare()
@@ -200,3 +204,57 @@ def test_a_pipeline_with_its_own_guidance_loop_is_mentioned_once(caplog):
         model.forward("a"), model.forward("b")
         model.streamer.end_step()
     assert caplog.text.count("guidance loop of its own") == 1
+
+
+@pytest.mark.parametrize(("lockstep", "shared"), [(None, False), (True, True)])
+def test_auto_does_not_share_without_room_for_the_second_branch(lockstep, shared):
+    device = CpuDevice()
+    device.free_bytes = lambda: GIB
+    assert Toy(device, resident=0, lockstep=lockstep).guided_step().lockstep == shared
+
+
+@pytest.mark.parametrize(
+    ("other_rank", "expected"),
+    [
+        ({}, (True, True)),
+        ({"caches": (False, False)}, (True, False)),
+        ({"can_share": False}, (False, True)),
+    ],
+)
+def test_what_one_rank_has_no_room_for_is_off_on_all(other_rank, expected):
+    model = Toy(gather=lambda own: [own, replace(own, **other_rank)], resident=0)
+    model.model.cache.wanted_bytes = BLOCKS * 128
+    stats = model.guided_step()
+    assert (stats.lockstep, stats.cache_bytes > 0) == expected
+
+
+def test_each_branch_keeps_its_own_sglang_state():
+    from sglang.multimodal_gen.runtime.distributed.cfg_policy import CFGBranch
+    from sglang.multimodal_gen.runtime.managers import forward_context
+
+    from sglang_chunkflow.engine.guidance import _SharedState
+
+    model, dit, batch = Toy(resident=0), SimpleNamespace(mode="a", passes=0), SimpleNamespace()
+    branches = [CFGBranch("a", True, {}), CFGBranch("b", False, {})]
+
+    def run(branch):
+        seen = set()
+
+        def look(_):
+            context = forward_context.get_forward_context()
+            seen.add((context.current_timestep, batch.is_cfg_negative, dit.mode))
+
+        branch.configure_batch(batch)
+        with forward_context.set_forward_context(branch.name, None, batch):
+            if dit.mode != branch.name:  # Only the second branch sets it.
+                dit.mode = branch.name
+            model.forward(branch.name, inside=look)
+            dit.passes += 1
+        return seen
+
+    state = _SharedState({"batch": batch, "current_model": dit}, branches)
+    lockstep = Lockstep(model.streamer.device, state.set_aside)
+    with model.streamer.guided(2, lockstep):
+        seen = lockstep.run([partial(run, branch) for branch in branches])
+    assert seen == [{("a", False, "a")}, {("b", True, "b")}]
+    assert (dit.passes, dit.mode, forward_context._forward_context) == (2, "b", None)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from sglang_chunkflow.device import packing
 from sglang_chunkflow.engine import plugin, targets
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.settings import Settings
@@ -16,7 +17,7 @@ from sglang_chunkflow.settings import Settings
 @pytest.fixture
 def offload(make_device, monkeypatch):
     """Takes a model to the point at which a worker would serve it."""
-    plugin.install(targets.SERVER)
+    plugin.install({**targets.SERVER, **targets.STREAMING})
     from sglang.multimodal_gen.runtime.managers.memory_managers import layerwise_offload as stock
 
     from sglang_chunkflow.engine import rank as ranks
@@ -132,6 +133,16 @@ def test_packed_weights_are_read_and_updated(offload, resident):
     stored = dict(manager.iter_cpu_weights())
     assert len(stored) == 12
     assert all(torch.equal(stored[name], reference.get_parameter(name).cpu()) for name in stored)
+
+
+def test_sglangs_summary_counts_packed_weights_without_unpacking_them(offload, monkeypatch):
+    from sglang.multimodal_gen.runtime.loader import utils
+
+    model, _, _ = offload({"blocks": wide_blocks(3)})
+    monkeypatch.delattr(packing, "unpack")
+    totals = utils.component_residency_bytes(model)
+    held = sum(block.nbytes for block in model.layerwise_offload_managers[0]._blocks)
+    assert totals["host_pinned"] + totals["host"] == pytest.approx(held, abs=16)
 
 
 def test_bad_update_changes_nothing(offload):

@@ -179,13 +179,57 @@ def test_share_that_cannot_fit_the_device_is_refused():
         streamer.prepare()
 
 
+def add_packed_model(streamer, block_bytes, blocks=8):
+    """Blocks of four equal BF16 weights each."""
+    generator, device = torch.Generator().manual_seed(0), streamer.device
+    weights = (
+        {
+            n: toy.parameter(torch.randn(block_bytes // 8, generator=generator).bfloat16())
+            for n in "abcd"
+        }
+        for _ in range(blocks)
+    )
+    return streamer.add([toy.host(block, device, pack=True) for block in weights], 0)
+
+
+@pytest.mark.parametrize(
+    ("memory", "packed"), [(64 * KIB, False), (80 * KIB, True), (128 * KIB, True)]
+)
+def test_auto_gives_up_packing_only_for_a_cap_that_needs_it(memory, packed):
+    streamer = streamer_with(memory=memory)
+    model = add_packed_model(streamer, 64 * KIB)
+    streamer.prepare()
+    streamer.open(model, 0)
+    run(model, range(8))
+    stats = report(streamer)
+    assert stats.packed == packed and stats.weight_bytes <= memory
+
+
+@pytest.mark.parametrize(("pack", "smallest"), [(None, "64KiB"), (True, "75.5KiB")])
+def test_refusal_names_the_smallest_cap_with_and_without_packing(pack, smallest):
+    streamer = streamer_with(memory=KIB, pack=pack)
+    add_packed_model(streamer, 64 * KIB)
+    with pytest.raises(ChunkFlowError, match=f"smallest value that works is {smallest};"):
+        streamer.prepare()
+
+
+def test_block_that_is_mostly_fp8_stays_raw():
+    scale = toy.parameter(torch.randn(8 * KIB).bfloat16())
+    for fp8_bytes, packed in ((16 * KIB, True), (256 * KIB, False)):
+        weight = toy.parameter(torch.zeros(fp8_bytes, dtype=torch.float8_e4m3fn))
+        block = HostBlock({"weight": weight, "scale": scale}, CpuDevice(), pack=True)
+        assert (block.nbytes < block.raw_bytes) == packed
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("cap", [16 * MIB, 32 * MIB, 75 * MIB, 128 * MIB])
-def test_allocator_never_holds_more_than_the_cap(cap):
+def test_allocator_never_holds_more_than_the_cap(cap, pack):
     from sglang_chunkflow.device.cuda import CudaDevice
 
     streamer = Streamer(CudaDevice(), Settings(memory=cap), yielding=False)
-    model, _ = add_model(streamer, [16 * MIB] * 8)
+    model = add_packed_model(streamer, 16 * MIB) if pack else add_model(streamer, [16 * MIB] * 8)[0]
+    streamer.prepare()
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

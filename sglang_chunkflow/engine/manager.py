@@ -43,6 +43,21 @@ def is_offload_placeholder(original: Original, tensor: torch.Tensor) -> bool:
     return original(tensor) or is_placeholder(tensor)
 
 
+def residency_bytes(original: Original, module: Any) -> dict[str, int]:
+    """SGLang sizes up a model by reading every weight, which would unpack them all."""
+    managers = getattr(module, "layerwise_offload_managers", None)
+    if not managers or not isinstance(managers[0], ChunkFlowManager):
+        return original(module)
+    module.layerwise_offload_managers = []
+    try:
+        totals = original(module)
+    finally:
+        module.layerwise_offload_managers = managers
+    for block in managers[0]._hooks.model.blocks:
+        totals["host_pinned" if block.pinned else "host"] += block.nbytes
+    return totals
+
+
 class ChunkFlowManager(stock.LayerwiseOffloadManager):
     """SGLang makes one for each list of blocks. A model's managers share one `BlockHooks`."""
 

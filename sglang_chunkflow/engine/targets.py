@@ -60,6 +60,7 @@ SERVER = {
 # In workers that stream.
 STREAMING = {
     _CORE + "stages.denoising.DenoisingStage._predict_noise_with_cfg": "guidance:predict_with_cfg",
+    _RUNTIME + "loader.utils.component_residency_bytes": "manager:residency_bytes",
 }
 
 # In workers that stream a Wan model.

@@ -8,6 +8,7 @@ from sglang_chunkflow.planning.residency import (
     plan_share,
     smallest_overlapping_plan,
     smallest_plan,
+    unpacked,
 )
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.units import GIB, format_size
@@ -37,17 +38,29 @@ def block_budget(
     return budget if settings.memory is None else min(budget, settings.memory - fixed_bytes)
 
 
-def can_overlap(
-    settings: Settings, fixed_bytes: int, free_bytes: int, models: Sequence[BlockSizes]
+def fits_better_raw(
+    settings: Settings, fixed_bytes: int, free_bytes: int, blocks: BlockSizes
 ) -> bool:
+    """Whether raw weights would run, or overlap their copies, where packed ones would not."""
     room = free_bytes if settings.memory is None else min(free_bytes, settings.memory - fixed_bytes)
-    return all(smallest_overlapping_plan(b, settings.resident).device_bytes <= room for b in models)
+    return any(
+        plan(unpacked(blocks), settings.resident).device_bytes
+        <= room
+        < plan(blocks, settings.resident).device_bytes
+        for plan in (smallest_plan, smallest_overlapping_plan)
+    )
 
 
 def check_room(
     settings: Settings, fixed_bytes: int, free_bytes: int, models: Sequence[BlockSizes]
 ) -> None:
     """Refuse settings that no request could run with."""
+    if settings.pack is None:  # `auto` gives packing up before it refuses.
+        share = settings.resident
+        models = [
+            min(blocks, unpacked(blocks), key=lambda b: smallest_plan(b, share).device_bytes)
+            for blocks in models
+        ]
 
     def least(share: float | None) -> int:
         return fixed_bytes + max(smallest_plan(blocks, share).device_bytes for blocks in models)

@@ -51,6 +51,10 @@ def is_packed(blocks: BlockSizes) -> bool:
     return any(bundle.wire < bundle.raw for block in blocks for bundle in block)
 
 
+def unpacked(blocks: BlockSizes) -> BlockSizes:
+    return tuple(tuple(bundle._replace(wire=bundle.raw) for bundle in block) for block in blocks)
+
+
 def _spread(blocks: BlockSizes, eligible: Sequence[Sequence[int]], share: float) -> list[set[int]]:
     """What a block cannot use, for want of a bundle that fits, passes to the next one."""
     chosen: list[set[int]] = []

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # Each packed bundle costs a kernel launch, which biases and norms would not repay.
 _SMALL_BYTES, _SMALL_SHARE = MIB, 0.01
+# Beside a packed bundle, raw ones cost a copy on the device, as in a block that is mostly FP8.
+_LEAST_SAVING = 0.05
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,9 @@ class HostBlock:
     def _store(self, values: Mapping[str, torch.Tensor]) -> None:
         with torch.inference_mode(False):
             encoded = [self._encode(entry, values) for entry in self._bundles]
+            saved = sum(layout.raw_bytes - layout.nbytes for _, layout in filter(None, encoded))
+            if saved < _LEAST_SAVING * self.raw_bytes:
+                encoded = [None] * len(encoded)
             pairs = list(zip(self._bundles, encoded, strict=True))
             sizes = (len(packed[0]) if packed else entry.nbytes for entry, packed in pairs)
             *offsets, nbytes = accumulate(sizes, initial=0)

@@ -24,6 +24,8 @@ class Outlook:
     can_share: bool
     link_ms: float
     raw_link_ms: float
+    # Whether each of those two plans has room for the cache.
+    caches: tuple[bool, bool] = (False, False)
     # The previous run's trial steps. `None` for one that skipped blocks.
     step_ms: Sequence[float | None] = ()
 
@@ -42,6 +44,7 @@ class Pilot:
         # Each step's end, and how many blocks it called.
         self._marks: list[tuple[Timestamp, int]] = []
         self._running = False
+        self.all_ranks_cache = False
 
     @property
     def is_tuning(self) -> bool:
@@ -59,7 +62,8 @@ class Pilot:
             branches=own.branches,
         )
         # With every weight resident there is no fetch to share.
-        share = own.can_share and bool(self._settings.lockstep or workload.raw_link_ms)
+        is_wanted = bool(self._settings.lockstep or workload.raw_link_ms)
+        share = is_wanted and all(rank.can_share for rank in ranks)
         key = own.model, max(rank.hidden_bytes for rank in ranks), own.branches, share
         self._tuner = tuner = self._tuner_for(key, share)
         was_best = tuner.best
@@ -68,6 +72,8 @@ class Pilot:
             logger.info("ChunkFlow timed this size of request, and now uses %s.", tuner.best)
         packed = (self._script[0] if self._script else tuner.best).packed_residents
         self.choices = self._usual = replace(tuner.best, packed_residents=packed)
+        # Under tensor parallelism, filling the cache takes a collective that a full one skips.
+        self.all_ranks_cache = all(rank.caches[not packed] for rank in ranks)
         self._marks, self._running = [], True
 
     def end_step(self, calls: int) -> None:

@@ -17,7 +17,7 @@ from sglang_chunkflow.streaming.host_store import HostBlock
 from sglang_chunkflow.streaming.link import Link
 from sglang_chunkflow.streaming.lockstep import Lockstep
 from sglang_chunkflow.streaming.model import StreamedModel
-from sglang_chunkflow.streaming.pilot import Gather, Outlook, Pilot
+from sglang_chunkflow.streaming.pilot import Gather, Pilot
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +42,7 @@ class Streamer:
         self._arbiter = Arbiter(device) if yielding else None
         self._pilot = Pilot(device, settings, gather, gated=yielding)
         self._link = Link(device, self._arbiter, self._pilot.choices.chunk_bytes)
-        self._allotment = Allotment(device, settings)
-        self._link_bytes_per_s = readiness.GUESSED_LINK_BYTES_PER_S
+        self._allotment = Allotment(device, settings, self.models, self._pilot)
         self._branches = 1
         self._lockstep: Lockstep | None = None
         self._waiting_bytes = 0
@@ -59,12 +58,9 @@ class Streamer:
 
     def prepare(self) -> None:
         """Once every model is added: refuse settings that cannot run, and ready the device."""
-        self._allotment.check_room(self.models)
-        first = self.models[0]
-        self._allotment.adopt(self._allotment.options(first, 0, 1)[0], first)
+        self._allotment.prepare()
         stored = (s for model in self.models for block in model.blocks for s in block.stored)
         readiness.load_kernels(self.device, {s.layout.dtype for s in stored if s.layout})
-        self._link_bytes_per_s = readiness.rough_link_bytes_per_s(self.device)
 
     @contextmanager
     def guided(self, branches: int, lockstep: Lockstep | None) -> Iterator[None]:
@@ -81,19 +77,9 @@ class Streamer:
         """Make room for a run whose hidden states take `hidden_bytes`."""
         for other in self.models:
             other.close(keep_residents=other is model)
-        leanest, raw = self._allotment.options(model, hidden_bytes, self._branches)
-        outlook = Outlook(
-            model=self.models.index(model),
-            hidden_bytes=hidden_bytes,
-            branches=self._branches,
-            can_share=self._lockstep is not None,
-            link_ms=1e3 * leanest.wire_bytes / self._link_bytes_per_s,
-            raw_link_ms=1e3 * raw.wire_bytes / self._link_bytes_per_s,
-        )
-        self._pilot.start(outlook)
+        may_share = self._lockstep is not None
+        plan = self._allotment.plan_run(model, hidden_bytes, self._branches, may_share=may_share)
         self._steer()
-        plan = leanest if self._pilot.choices.packed_residents else raw
-        self._allotment.adopt(plan, model)
         model.open(plan, self._branches)
         self._step, self._waiting_bytes = _Step(), 0
 
