@@ -2,18 +2,22 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.lab import server
 from sglang_chunkflow.lab.client import Request, Shape
 from sglang_chunkflow.lab.figures import case_results, chunkflow_passed
 from sglang_chunkflow.lab.report import Arm, Case, Report, Sample, load_report, save_report
-from sglang_chunkflow.lab.stock_settings import candidates
+from sglang_chunkflow.lab.sampling import MAX_TUNING_REQUESTS, warm_up
+from sglang_chunkflow.lab.stock_settings import allowance, candidates
 from sglang_chunkflow.lab.table import render
 from sglang_chunkflow.stats import BlockList, Measurement, RankStats
 
-RESULTS = Path(__file__).parents[1] / "bench" / "results"
+# As release 0.1.0 saved it. The file beside it is what that release printed.
+RELEASED = Path(__file__).parent / "data" / "ab-version-1.json"
 
 
 def arm(kind, step_ms, latents="a", finite=True, **stats):
@@ -129,7 +133,53 @@ def test_degraded_and_interrupted_runs_are_named():
     assert "stock failed: the comparison was interrupted" in text
 
 
-@pytest.mark.parametrize("path", sorted(RESULTS.glob("*.json")), ids=lambda path: path.name)
-def test_published_reports_open_whole(path, tmp_path):
-    save_report(load_report(path), tmp_path / path.name)
-    assert json.loads((tmp_path / path.name).read_text()) == json.loads(path.read_text())
+def within(old, new):
+    """Everything in `old` is in `new`, which may have more fields."""
+    if isinstance(old, dict):
+        return all(within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return old == new
+
+
+def test_released_report_opens_whole_with_the_same_figures(tmp_path):
+    saved, copy = load_report(RELEASED), tmp_path / "copy.json"
+    save_report(saved, copy)
+    assert within(json.loads(RELEASED.read_text()), json.loads(copy.read_text()))
+    assert render(saved) + "\n" == RELEASED.with_suffix(".txt").read_text()
+
+
+def test_bound_counts_the_bytes_on_the_wire_and_choices_are_named():
+    sizes = {"streamed_bytes_per_step": 10**10, "wire_bytes_per_step": 7 * 10**9}
+    ours = arm("chunkflow", [150], raw_host_bytes=100, host_bytes=70, packed=True, **sizes)
+    text = render(report(ours))
+    assert "Bound: 140.0 ms" in text and "7.00 GB at" in text and "still tuning" not in text
+    assert "ChunkFlow chose: weights packed to 0.70, lockstep off, yield off" in text
+    ours.cases[0].unsettled = True
+    assert "still tuning" in render(report(ours))
+
+
+def test_stock_is_allowed_the_text_cache_but_not_what_packing_saves_on_the_host():
+    ours = RankStats(0, "GPU", block_lists=[BlockList("transformer", 10, 1010)])
+    ours.raw_host_bytes, ours.host_bytes, ours.fixed_bytes = 1000, 700, 50
+    ours.resident_bytes, ours.buffer_bytes, ours.cache_bytes, ours.weight_bytes = 300, 200, 30, 580
+    assert allowance(ours) == 300 + 200 + 30 + 10
+
+
+@pytest.mark.parametrize(
+    ("trials", "requests", "settled"),
+    [(0, 1, True), (3, 4, True), (999, 1 + MAX_TUNING_REQUESTS, False)],
+)
+def test_warm_up_lasts_while_any_rank_tunes(trials, requests, settled):
+    sent = []
+    client = SimpleNamespace(
+        generate=sent.append,
+        stats=lambda: [RankStats(0, "GPU"), RankStats(1, "GPU", tuning=len(sent) <= trials)],
+    )
+    assert warm_up(client, Request(Shape(64, 64), 50)) is settled
+    assert len(sent) == requests
+
+
+def test_servers_that_start_together_get_other_ports(monkeypatch):
+    monkeypatch.setattr(server, "_promised", set())
+    assert len({server._free_ports() for _ in range(150)}) == 150

@@ -14,7 +14,7 @@ from sglang_chunkflow.errors import ChunkFlowError
 MAX_STEPS, MAX_REPEATS, MAX_SEED = 1000, 100, 2**32 - 1
 
 # Flags that the arms or the runner set themselves.
-_RESERVED = (
+RESERVED = (
     "--host",
     "--port",
     "--dit-layerwise-offload",
@@ -26,7 +26,7 @@ _RESERVED = (
 )
 
 
-def _whole_number(low: int, high: int) -> Callable[[str], int]:
+def whole_number(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.strip().isdecimal() or not low <= int(text) <= high:
             raise argparse.ArgumentTypeError(f"expected a whole number from {low} to {high}")
@@ -40,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model-path", "--model", help="default: a random-weight model sized to this machine")
     add("--request", action="append", metavar="WxH[xFRAMES]", help="a size to try; repeatable")
-    add("--steps", type=_whole_number(2, MAX_STEPS), default=5, help="a request (default: 5)")
-    add("--repeats", type=_whole_number(1, MAX_REPEATS), default=3, help="timed (default: 3)")
-    add("--seed", type=_whole_number(0, MAX_SEED), default=0)
+    add("--steps", type=whole_number(2, MAX_STEPS), default=5, help="a request (default: 5)")
+    add("--repeats", type=whole_number(1, MAX_REPEATS), default=3, help="timed (default: 3)")
+    add("--seed", type=whole_number(0, MAX_SEED), default=0)
     add("--report", type=Path, metavar="FILE", help="default: chunkflow-ab-DATE-TIME.json")
     add("--show", type=Path, metavar="FILE", help="print a saved report, and run nothing")
     settings.add_flags(parser)
@@ -104,5 +104,5 @@ def _check_server_flags(server_flags: Sequence[str]) -> None:
     if server_flags and not server_flags[0].startswith("-"):
         raise ChunkFlowError(f"Unexpected {server_flags[0]!r}. Name a model with --model-path.")
     for flag in (flag.partition("=")[0] for flag in server_flags):
-        if flag in _RESERVED:
+        if flag in RESERVED:
             raise ChunkFlowError(f"`chunkflow ab` sets {flag} itself for each arm. Leave it out.")

@@ -1,6 +1,5 @@
 """Runs the arms of a comparison in turn, each on a server of its own."""
 
-import hashlib
 import os
 import platform
 import time
@@ -15,19 +14,18 @@ from tqdm import tqdm
 
 from sglang_chunkflow.environment import MEASURE
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab import stock_settings
+from sglang_chunkflow.lab import sampling, stock_settings
 from sglang_chunkflow.lab.client import Request, ServerError, Shape
 from sglang_chunkflow.lab.figures import case_results
-from sglang_chunkflow.lab.report import Arm, Case, Failure, Report, Sample, save_report
+from sglang_chunkflow.lab.report import Arm, Case, Failure, Report, save_report
 from sglang_chunkflow.lab.server import Server
 from sglang_chunkflow.lab.subject import Subject
-from sglang_chunkflow.stats import RankStats
 
-_WARM_UP_STEPS = 2
-_OFF = "--chunkflow=off"  # A config file may turn it on.
+OFF = "--chunkflow=off"  # A config file may turn it on.
+RESIDENT_FLAGS = (OFF, "--dit-layerwise-offload=false", "--dit-cpu-offload=false")
 _PIPELINE_OFF = {"SGLANG_DIFFUSION_ULYSSES_PIPELINE_GROUPS": "0"}
 # Left to itself, torch.compile picks reduction kernels by timing, so two processes may round apart.
-_REPEATABLE = {"TORCHINDUCTOR_DETERMINISTIC": "1"}
+REPEATABLE = {"TORCHINDUCTOR_DETERMINISTIC": "1"}
 
 
 @dataclass(frozen=True)
@@ -45,16 +43,20 @@ class Trial:
     method: str = "measured"
 
 
-def compare(trial: Trial, path: Path) -> Report:
-    """The report is saved to `path` after each arm, and the servers' logs in a folder beside it."""
+def new_report(subject: Subject, method: str) -> Report:
     packages = {name: version(name) for name in ("sglang-chunkflow", "sglang", "torch")}
-    report = Report(
+    return Report(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        model=trial.subject.name,
-        random_weights=trial.subject.random_weights,
-        method=trial.method,
+        model=subject.name,
+        random_weights=subject.random_weights,
+        method=method,
         packages={**packages, "python": platform.python_version()},
     )
+
+
+def compare(trial: Trial, path: Path) -> Report:
+    """The report is saved to `path` after each arm, and the servers' logs in a folder beside it."""
+    report = new_report(trial.subject, trial.method)
     logs = path.with_name(f"{path.stem}-logs")
     logs.mkdir(parents=True, exist_ok=True)
     for number, arm in enumerate(_arms(trial, report), start=1):
@@ -75,7 +77,7 @@ def _arms(trial: Trial, report: Report) -> Iterator[Arm]:
     """ChunkFlow goes first: the memory that it takes decides what stock offload may use."""
     ours = Arm("chunkflow", "ChunkFlow", ["--chunkflow=on", *trial.chunkflow_flags], {MEASURE: "1"})
     yield ours
-    resident = [_OFF, "--dit-layerwise-offload=false", "--dit-cpu-offload=false"]
+    resident = list(RESIDENT_FLAGS)
     reference = Arm("resident", "no offload", resident, {MEASURE: "1"})
     yield reference
     if any(rank.block_lists for rank in reference.ranks):
@@ -91,7 +93,8 @@ def _stock_arms(ours: Arm) -> Iterator[Arm]:
     variants: dict[str, dict[str, str]] = {"": {}}
     if ranks := ours.ranks:
         # Under `auto` the memory differs with the request, and stock is sized for each.
-        memories = {max(map(_block_bytes, s.ranks)) for c in ours.cases for s in c.samples[-1:]}
+        latest = (sample for case in ours.cases for sample in case.samples[-1:])
+        memories = {max(map(stock_settings.allowance, sample.ranks)) for sample in latest}
         sized = (stock_settings.candidates(ranks[0].block_lists, m) for m in sorted(memories))
         found = list(dict.fromkeys(chain.from_iterable(sized)))
         if ranks[0].device == "CPU":
@@ -105,22 +108,16 @@ def _stock_arms(ours: Arm) -> Iterator[Arm]:
             continue
         for suffix, environment in variants.items():
             name = f"stock ({settings}{suffix})"
-            arm = Arm("stock", name, [_OFF, *settings.flags], {MEASURE: "stock", **environment})
+            arm = Arm("stock", name, [OFF, *settings.flags], {MEASURE: "stock", **environment})
             yield arm
             if arm.cases and not any(case.failure for case in arm.cases):
                 served.add(settings)
 
 
-def _block_bytes(rank: RankStats) -> int:
-    """ChunkFlow's device memory for blocks, with the few parameters that it never hosts."""
-    unhosted = max(0, sum(entry.nbytes for entry in rank.block_lists) - rank.host_bytes)
-    return rank.resident_bytes + rank.buffer_bytes + unhosted
-
-
 def _run(arm: Arm, trial: Trial, log: Path) -> None:
     # The prompt repeats, and a cached encoding would leave the text encoder out of the figures.
     flags = [*trial.subject.flags, "--disable-conditioning-cache", *trial.server_flags, *arm.flags]
-    environment = {**_REPEATABLE, **os.environ, **trial.environment, **arm.environment}
+    environment = {**REPEATABLE, **os.environ, **trial.environment, **arm.environment}
     progress = tqdm(
         desc=arm.name,
         total=len(trial.requests) * (trial.repeats + 1),
@@ -147,14 +144,13 @@ def _run_case(server: Server, request: Request, repeats: int, progress: tqdm) ->
     case = Case(request)
     logged = server.log.stat().st_size
     try:
-        server.client.generate(replace(request, steps=_WARM_UP_STEPS))
+        case.unsettled = not sampling.warm_up(
+            server.client, request, lambda: progress.set_postfix_str(f"{request.shape}, tuning")
+        )
+        progress.set_postfix_str(str(request.shape), refresh=False)
         progress.update()
         for _ in range(repeats):
-            started = time.perf_counter()
-            output = server.client.generate(request)
-            seconds = time.perf_counter() - started
-            digest = hashlib.sha256(output).hexdigest()
-            case.samples.append(Sample(seconds, digest, server.host_bytes(), server.client.stats()))
+            case.samples.append(sampling.take_sample(server, request))
             progress.update()
     except ServerError as error:
         # When a worker dies, the reply says no more than that; its log has the cause.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from sglang_chunkflow.lab.report import Arm, Case, Failure, Report, Sample
-from sglang_chunkflow.stats import Measurement
+from sglang_chunkflow.stats import Measurement, RankStats
 
 _ORDER = ("resident", "stock", "chunkflow")
 _INTERRUPTED = Failure("the comparison was interrupted", out_of_memory=False)
@@ -36,7 +36,12 @@ class Figures:
     request_peak_bytes: int
     host_bytes: int
     streamed_bytes: int
+    # What crossed the link in a request's last step.
+    wire_bytes: int
     yielding: bool
+    # The first rank after the last request, for what `auto` chose.
+    latest: RankStats
+    unsettled: bool
     pageable_bytes: int
     # During the timed requests after the first.
     gate_escapes: int
@@ -51,7 +56,12 @@ def _link_speed(sample: Sample) -> float:
     return min((rank.measured and rank.measured.link_bytes_per_s) or 0 for rank in sample.ranks)
 
 
-def _figures(arm: Arm, case: Case) -> Figures:
+def _wire_bytes(rank: RankStats) -> int:
+    # Reports from before packing have no `raw_host_bytes`, and took the bound from the bytes read.
+    return rank.wire_bytes_per_step if rank.raw_host_bytes else rank.streamed_bytes_per_step
+
+
+def figures_of(arm: Arm, case: Case) -> Figures:
     ranks = [rank for sample in case.samples for rank in sample.ranks]
     measured = [rank.measured or Measurement() for rank in ranks]
     leaders = [sample.ranks[0].measured or Measurement() for sample in case.samples]
@@ -71,7 +81,10 @@ def _figures(arm: Arm, case: Case) -> Figures:
         request_peak_bytes=max(m.request_peak_bytes for m in measured),
         host_bytes=max(sample.host_bytes for sample in case.samples),
         streamed_bytes=max(rank.streamed_bytes_per_step for rank in ranks),
+        wire_bytes=statistics.median_low(max(map(_wire_bytes, s.ranks)) for s in case.samples),
         yielding=any(rank.yielding for rank in ranks),
+        latest=case.samples[-1].ranks[0],
+        unsettled=case.unsettled or any(rank.tuning for rank in ranks),
         pageable_bytes=max(rank.host_bytes - rank.pinned_bytes for rank in ranks),
         gate_escapes=escapes[-1] - escapes[0],
         link_bytes_per_s=[speed for speed in map(_link_speed, case.samples) if speed],
@@ -94,7 +107,7 @@ class CaseResult:
             if failure := arm.failure or failure:
                 self.failed.append((arm, failure))
             else:
-                self.finished.append(_figures(arm, arm.cases[index]))
+                self.finished.append(figures_of(arm, arm.cases[index]))
         self.request = next(arm.cases[index].request for arm in report.arms if arm.cases[index:])
         self.resident = next((f for f in self.finished if f.arm.kind == "resident"), None)
         self.stock, self.ours = self._fastest("stock"), self._fastest("chunkflow")
@@ -104,19 +117,18 @@ class CaseResult:
         arms = [figures for figures in self.finished if figures.arm.kind == kind]
         return min(arms, key=lambda figures: figures.step_ms.median, default=None)
 
-    @property
-    def link_ms(self) -> float | None:
-        """How long ChunkFlow's bytes for one step occupy the link, at the best speed seen."""
-        if self.ours is None or not self.link_bytes_per_s.high:
-            return None
-        return self.ours.streamed_bytes / self.link_bytes_per_s.high * 1e3
+    def link_ms(self, nbytes: int) -> float | None:
+        """How long `nbytes` occupy the link, at the best speed seen."""
+        return nbytes / self.link_bytes_per_s.high * 1e3 if self.link_bytes_per_s.high else None
 
     def bound_ms(self, figures: Figures) -> float | None:
         """The step time that no schedule beats at this memory."""
-        if self.link_ms is None or figures.arm.kind == "resident":
+        sender = figures if figures.arm.kind == "chunkflow" else self.ours
+        link_ms = self.link_ms(sender.wire_bytes) if sender else None
+        if link_ms is None or figures.arm.kind == "resident":
             return None
         computing = self.resident.step_ms.median if self.resident else 0
-        return max(self.link_ms + self.paused_ms(figures), computing)
+        return max(link_ms + self.paused_ms(figures), computing)
 
     def paused_ms(self, figures: Figures) -> float:
         """Collectives that run slower than they do without offload must not loosen the bound."""

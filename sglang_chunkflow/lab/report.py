@@ -39,6 +39,8 @@ class Case:
     request: Request
     samples: list[Sample] = field(default_factory=list)
     failure: Failure | None = None
+    # `auto` still had trials to run when the timed requests began.
+    unsettled: bool = False
 
 
 @dataclass
@@ -71,9 +73,13 @@ class Report:
 
 
 def save_report(report: Report, path: Path) -> None:
+    write_whole(path, msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n")
+
+
+def write_whole(path: Path, content: bytes) -> None:
     """An interrupt leaves either the old file or the new one."""
     draft = path.with_name(path.name + ".part")
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n")
+    draft.write_bytes(content)
     draft.replace(path)
 
 

@@ -27,15 +27,19 @@ START_TIMEOUT_S = 4 * 3600
 _PORTS = range(20000, 32000, 20)
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _ERROR_LINE = re.compile(r"^(?:[\w.]*Error|Exception|.*\berror): .*", re.MULTILINE)
+# A server binds its ports long after it starts, so they look free to one started beside it.
+_promised: set[int] = set()
 
 
 def _free_ports() -> range:
     """A run of ports, as SGLang also takes those next to the ones that it is given."""
-    for first in random.SystemRandom().sample(_PORTS, 100):
+    unpromised = [first for first in _PORTS if first not in _promised]
+    for first in random.SystemRandom().sample(unpromised, min(100, len(unpromised))):
         ports = range(first, first + _PORTS.step)
         with suppress(OSError):
             for port in ports:
                 socket.create_server((HOST, port)).close()
+            _promised.add(first)
             return ports
     raise ChunkFlowError(f"No ports are free from {_PORTS.start} to {_PORTS.stop} on {HOST}.")
 
@@ -54,7 +58,7 @@ class Server:
         self, flags: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
     ) -> None:
         command, ports = _sglang_command(), _free_ports()
-        self.log = log
+        self.log, self._first_port = log, ports[0]
         self.client = Client(ports[0])
         self._scratch = tempfile.TemporaryDirectory(prefix="chunkflow-", ignore_cleanup_errors=True)
         ours = {
@@ -136,6 +140,7 @@ class Server:
         self.process.wait()
         while any(map(_is_running, workers)):  # The next server needs their GPU memory.
             time.sleep(0.05)
+        _promised.discard(self._first_port)
         self.client.close()
         self._scratch.cleanup()
 

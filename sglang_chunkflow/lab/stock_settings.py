@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from sglang_chunkflow.stats import BlockList
+from sglang_chunkflow.stats import BlockList, RankStats
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,13 @@ class StockSettings:
 
 
 SMALLEST = StockSettings(prefetch=1, resident=0, lifetime="forward")
+
+
+def allowance(ours: RankStats) -> int:
+    """ChunkFlow's device memory for blocks and caches, with the few parameters it never hosts."""
+    hosted = ours.raw_host_bytes or ours.host_bytes
+    unhosted = max(0, sum(entry.nbytes for entry in ours.block_lists) - hosted)
+    return ours.weight_bytes - ours.fixed_bytes + unhosted
 
 
 def candidates(lists: Sequence[BlockList], block_bytes: int) -> list[StockSettings]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sglang_chunkflow.lab.figures import CaseResult, Figures, Spread, case_results
 from sglang_chunkflow.lab.report import Arm, Failure, Report
+from sglang_chunkflow.stats import RankStats
 from sglang_chunkflow.units import GIB, format_size
 
 _HEADER = (
@@ -59,6 +60,21 @@ def describe_failure(arm: Arm, failure: Failure) -> str:
     return _printable(f"{arm.name} {outcome}: {failure.message[:300]}")
 
 
+def choices(rank: RankStats) -> str:
+    """What ChunkFlow ran with, whether a flag or `auto` decided it."""
+    packed = f"packed to {rank.host_bytes / rank.raw_host_bytes:.2f}" if rank.packed else "raw"
+    residents = "packed" if rank.packed_residents else "raw"
+    parts = (
+        f"weights {packed}",
+        rank.resident_bytes and f"{format_size(rank.resident_bytes)} resident {residents}",
+        f"lockstep {'on' if rank.lockstep else 'off'}",
+        rank.cache_bytes and f"{format_size(rank.cache_bytes)} text cache",
+        f"yield {'on' if rank.yielding else 'off'}",
+        f"{format_size(rank.chunk_bytes)} chunks" if rank.chunk_bytes else "whole copies",
+    )
+    return ", ".join(part for part in parts if part)
+
+
 def _notes(result: CaseResult, on_cpu: bool) -> list[str]:
     ours, stock, resident = result.ours, result.stock, result.resident
     notes = [describe_failure(arm, failure) for arm, failure in result.failed]
@@ -68,16 +84,20 @@ def _notes(result: CaseResult, on_cpu: bool) -> list[str]:
         notes.append("With no resident run, outputs are unchecked and the bound is the link's.")
     elif result.matches(ours) is None:
         notes.append("Outputs are unchecked: without offload, the same request gave two results.")
+    if ours.latest.raw_host_bytes:  # Earlier reports do not say.
+        notes.append(f"ChunkFlow chose: {choices(ours.latest)}.")
+    if ours.unsettled:
+        notes.append("ChunkFlow was still tuning after its warm-up, so its times include trials.")
     if not ours.streamed_bytes:
         notes.append("The whole DiT fitted, so nothing streamed. Try --chunkflow-resident 0.")
     if ours.pageable_bytes and not on_cpu:
         notes.append(f"ChunkFlow could not pin {format_size(ours.pageable_bytes)} of its weights.")
     if ours.gate_escapes:
         notes.append(f"The watchdog had to open the gate {ours.gate_escapes} times once warm.")
-    if result.link_ms is not None:
+    if (link_ms := result.link_ms(ours.wire_bytes)) is not None:
         link = result.link_bytes_per_s
         terms = (
-            f"{ours.streamed_bytes / 1e9:.2f} GB at {link.high / 1e9:.1f} GB/s; "
+            f"{ours.wire_bytes / 1e9:.2f} GB at {link.high / 1e9:.1f} GB/s; "
             f"its slowest reading was {link.low / 1e9:.1f}"
         )
         paused = f" plus {result.paused_ms(ours):.1f} ms paused" if ours.yielding else ""
@@ -85,7 +105,7 @@ def _notes(result: CaseResult, on_cpu: bool) -> list[str]:
         notes.append(
             f"Bound: {result.bound_ms(ours):.1f} ms a step, set by "
             f"{'compute' if computing else 'the link'}. "
-            f"The link takes {result.link_ms:.1f} ms ({terms}){paused}."
+            f"The link takes {link_ms:.1f} ms ({terms}){paused}."
         )
     if stock and ours.step_ms.median and not on_cpu:
         quickest = min(f.request_s.median for f in result.finished if f.arm.kind == "stock")
