@@ -1,0 +1,62 @@
+"""The benchmark's SGLang plugin: an emulated peer, large batches, and next to no decoding."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType
+
+from bench_options import HAS_PEER, NO_PROBE, READY, Options
+
+Original = Callable[..., Any]
+
+_RUNTIME = "sglang.multimodal_gen.runtime."
+_THUMBNAIL_SIDE, _THUMBNAIL_FRAMES = 8, 2
+
+
+def _start_worker(original: Original, *args: Any, **named: Any) -> None:
+    import emulated_peer
+    from sglang_chunkflow.engine import meter, rank
+
+    if missing := _HOOKS.keys() - HookRegistry._patched:
+        raise RuntimeError(f"the benchmark could not hook {', '.join(missing)}")
+    emulated_peer.install()
+    if os.environ.get(HAS_PEER):
+        # On one GPU, `--chunkflow-yield auto` would see no collectives to yield to.
+        emulated_peer.rebind(rank.Rank, "_collectives_cross_host_link", lambda _: True)
+    if os.environ.get(NO_PROBE):
+        emulated_peer.rebind(meter, "link_bandwidth", lambda _: None)
+    original(*args, **named)
+    print(READY, flush=True)
+
+
+def _set_batch(original: Original, request_id: str, **named: Any) -> Any:
+    """The HTTP API stops at ten images a request, and the paper's sweep goes to sixteen."""
+    named["num_outputs_per_prompt"] = Options.parse(named["prompt"]).batch
+    return original(request_id, **named)
+
+
+def _decode(original: Original, stage: Any, batch: Any, *args: Any, **named: Any) -> Any:
+    import torch
+
+    options = Options.parse(batch.prompt)
+    if len(batch.latents) != options.batch:
+        raise RuntimeError(f"denoised a batch of {len(batch.latents)}, not {options.batch}")
+    if options.thumbnail:  # The whole latents have been kept for their hash by now.
+        corner = batch.latents[..., :_THUMBNAIL_SIDE, :_THUMBNAIL_SIDE]
+        corner = corner[:, :, :_THUMBNAIL_FRAMES] if corner.ndim == 5 else corner
+        batch.latents = corner.contiguous()
+        torch.cuda.empty_cache()  # The next server to be timed needs the room.
+    return original(stage, batch, *args, **named)
+
+
+_HOOKS = {
+    _RUNTIME + "managers.gpu_worker.GPUWorker.__init__": _start_worker,
+    _RUNTIME + "entrypoints.openai.image_api._build_request_sampling_params": _set_batch,
+    _RUNTIME + "pipelines_core.stages.decoding.DecodingStage.forward": _decode,
+}
+
+
+def register() -> None:
+    for target, hook in _HOOKS.items():
+        HookRegistry.register(target, hook, HookType.AROUND)

@@ -1,0 +1,163 @@
+"""Every case of the benchmark. The cases of a group share a model, and most of their servers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from bench_options import COPY_ENGINE, KERNEL, ONE_GPU, Options
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.lab.client import Request, Shape
+from sglang_chunkflow.lab.models.catalog import MODELS
+
+TRANSPORTS = (ONE_GPU, COPY_ENGINE, KERNEL)
+EMULATED = (COPY_ENGINE, KERNEL)
+TITLES = {
+    "flux": "FLUX.1-dev",
+    "wan-14b": "Wan 14B",
+    "wan-5b": "Wan2.2-TI2V-5B",
+    "hunyuan": "HunyuanVideo",
+}
+STARTUP = "startup"
+# Arms that only some cases have.
+PACK_OFF, YIELD_ON, YIELD_OFF = "pack off", "yield on", "yield off"
+PAPER_CHUNK, OTHER_CHUNKS = "16MiB", ("4MiB", "64MiB", "256MiB")
+
+
+@dataclass(frozen=True)
+class Point:
+    """One case: a request on a model, over a transport, at an amount of weight memory."""
+
+    group: str
+    model: str
+    blocks: int
+    workload: str
+    # Of the whole request. An emulated rank gets half its width.
+    shape: Shape
+    steps: int
+    batch: int = 1
+    in_paper: bool = False
+    transport: str = ONE_GPU
+    # A cap, as a share of the blocks' bytes. At 0 there is no cap, and nothing is resident.
+    memory: float = 0
+    extras: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        last = f"{self.memory:.0%}" if self.group.endswith("-memory") else self.transport
+        return f"{self.group}/{self.workload}/{last}".lower().replace(" ", "-")
+
+    @property
+    def emulated(self) -> bool:
+        return self.transport != ONE_GPU
+
+    @property
+    def family(self) -> str:
+        return MODELS[self.model].family
+
+    @property
+    def branches(self) -> int:
+        """Forward passes a step. FLUX and HunyuanVideo have their guidance distilled."""
+        return 2 if self.family == "wan" else 1
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Frames, rows and columns of an output's tokens."""
+        side = 32 if self.model == "wan-5b" else 16
+        frames = ((self.shape.frames or 1) + 3) // 4
+        return frames, self.shape.height // side, self.shape.width // side
+
+    @property
+    def tokens(self) -> int:
+        """Image tokens of the whole request."""
+        return self.batch * math.prod(self.grid)
+
+    @property
+    def request(self) -> Request:
+        shape = replace(self.shape, width=self.shape.width // (2 if self.emulated else 1))
+        return Request(shape, self.steps, prompt=Options(self.transport, self.batch, True).prompt)
+
+
+def _workloads(group: str, model: str, blocks: int, *shapes: Shape) -> list[Point]:
+    """The first is link-bound on a fast link, and quick, so it gets more steps."""
+    return [
+        Point(group, model, blocks, str(shape), shape, (6, 4, 3, 3, 3)[place], in_paper=place > 0)
+        for place, shape in enumerate(shapes)
+    ]
+
+
+def _sweep(workloads: Sequence[Point], chunks_at: int | None = None) -> Iterator[Point]:
+    for place, point in enumerate(workloads):
+        for transport in TRANSPORTS:
+            extras: tuple[str, ...] = ()
+            if transport == ONE_GPU and place == 2:
+                extras += (PACK_OFF,)
+            if transport == KERNEL and place <= 1:
+                extras += (YIELD_ON, YIELD_OFF)
+            if transport != ONE_GPU and place == chunks_at:
+                extras += OTHER_CHUNKS
+            yield replace(point, transport=transport, extras=extras)
+
+
+def _suite() -> Iterator[Point]:
+    image = Shape(1024, 1024)
+    flux = [
+        replace(point, workload=f"batch {batch}", batch=batch)
+        for batch, point in zip(
+            (1, 4, 8, 12, 16), _workloads("flux", "flux-dev", 6, *[image] * 5), strict=True
+        )
+    ]
+    clips = [Shape(832, 480, frames) for frames in (5, 17, 33)]
+    wan_14b = [replace(p, in_paper=False) for p in _workloads("wan-14b", "wan-14b", 6, *clips)]
+    clips = [Shape(832, 480, 17), *(Shape(1280, 704, n) for n in (41, 81, 121, 161))]
+    wan_5b = _workloads("wan-5b", "wan-5b", 6, *clips)
+    clips = [Shape(832, 480, 5), *(Shape(1280, 720, n) for n in (9, 21, 33, 45))]
+    hunyuan = _workloads("hunyuan", "hunyuan-video", 6, *clips)
+
+    yield from _sweep(flux)
+    yield from _sweep(wan_14b)
+    yield from _sweep(wan_5b, chunks_at=1)
+    yield from _sweep(hunyuan)
+    # Deeper, so that the buffers are a smaller part of the memory.
+    for share in (0, 0.5, 0.75):
+        yield replace(flux[0], group="flux-memory", blocks=15, memory=share)
+    yield replace(hunyuan[0], group="hunyuan-memory", blocks=15, memory=0.5)
+    yield replace(wan_5b[0], group=STARTUP, workload="wan-5b", blocks=MODELS["wan-5b"].blocks)
+
+
+SUITE = tuple(_suite())
+
+
+def shrink(point: Point) -> Point:
+    """The same case, under the same name, on a tiny model that a CPU can run."""
+    model = MODELS[f"{point.family}-tiny"]
+    frames = point.shape.frames and (5 if point.shape.frames < 40 else 9)
+    shape, batch = Shape(192, 32, frames), min(point.batch, 2)
+    return replace(point, model=model.name, blocks=model.blocks, shape=shape, batch=batch, steps=2)
+
+
+def without_largest(points: Sequence[Point]) -> list[Point]:
+    """The two largest sizes of each of the paper's sweeps take most of its time."""
+
+    def larger(point: Point) -> set[int]:
+        return {p.tokens for p in SUITE if p.group == point.group and p.tokens > point.tokens}
+
+    largest = {point.name for point in SUITE if point.in_paper and len(larger(point)) < 2}
+    return [point for point in points if point.name not in largest]
+
+
+def select(points: Sequence[Point], patterns: Sequence[str]) -> list[Point]:
+    """A pattern is a case's name or its first parts, with shell wildcards."""
+
+    def matches(point: Point, pattern: str) -> bool:
+        pattern = pattern.strip().rstrip("/").lower()
+        return fnmatchcase(point.name, pattern) or fnmatchcase(point.name, f"{pattern}/*")
+
+    for pattern in patterns:
+        if not any(matches(point, pattern) for point in points):
+            groups = ", ".join(dict.fromkeys(point.group for point in points))
+            raise ChunkFlowError(
+                f"--only {pattern!r} matches no case. The groups are {groups}; --list names "
+                "every case."
+            )
+    return [p for p in points if not patterns or any(matches(p, text) for text in patterns)]
