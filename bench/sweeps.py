@@ -54,6 +54,11 @@ def _settle_folders(args: argparse.Namespace) -> None:
     args.out = args.out or args.results
 
 
+def _require(package: str, purpose: str) -> None:
+    if find_spec(package) is None:
+        raise ChunkFlowError(f"{purpose} needs {package}. Run: pip install {package}")
+
+
 def _list(points: Sequence[suite.Point], records: dict[str, store.Record], rounds: int) -> None:
     for group in run.groups(points):
         missing = [point for point in group if store.state(point, records) != "saved"]
@@ -81,6 +86,8 @@ def _measure(args: argparse.Namespace, plan: run.Plan, records: dict[str, store.
 
     if not args.tiny and gpu_memory_bytes() is None:
         raise ChunkFlowError("Measuring needs a GPU. Without one, use --render or --tiny.")
+    if any(point.has_diffusers for point in plan.wanted):
+        _require("accelerate", "diffusers' group offload")
     args.out.mkdir(parents=True, exist_ok=True)
     plan.kept_log.touch()  # A folder that cannot be written should fail now, not after a case.
     left, passed = {point.name for point in plan.wanted}, True
@@ -110,8 +117,7 @@ def _run(args: argparse.Namespace, server_flags: Sequence[str]) -> int:
     if args.list:
         _list(chosen, records, args.rounds)
         return 0
-    if find_spec("matplotlib") is None:
-        raise ChunkFlowError("The plots need matplotlib. Run: pip install matplotlib")
+    _require("matplotlib", "Plotting")
     wanted = [point for point in chosen if args.redo or store.state(point, records) != "saved"]
     passed = True
     if wanted and not args.render:

@@ -67,7 +67,7 @@ class StandIn:
         return True
 
     def stats(self):
-        lists = cost.rough_sizes(self.point).lists
+        lists = [] if self.spec.kind == "resident" else cost.rough_sizes(self.point).lists
         raw = sum(entry.nbytes for entry in lists)
         sizes = {"raw_host_bytes": raw, "wire_bytes_per_step": 7 * 10**9}
         return RankStats(0, "GPU", block_lists=lists, weight_bytes=self.host.weight_bytes, **sizes)
@@ -106,6 +106,7 @@ def host(tmp_path, monkeypatch):
         return record
 
     monkeypatch.setattr(discovery, "gpu_memory_bytes", lambda: 1)
+    monkeypatch.setattr(sweeps, "_require", lambda *_: None)
     monkeypatch.setattr(run, "write_model", write_model)
     monkeypatch.setattr(run.Sizes, "read", written.get)
     monkeypatch.setattr(measure, "time_starts", time_starts)

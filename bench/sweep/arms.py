@@ -13,7 +13,7 @@ from sglang_chunkflow.lab import stock_settings
 from sglang_chunkflow.lab.comparison import OFF, RESIDENT_FLAGS
 from sglang_chunkflow.lab.report import Arm, Kind
 from sglang_chunkflow.stats import BlockList
-from sweep.suite import PACK_OFF, PAPER_CHUNK, STARTUP, TITLES, YIELD_OFF, YIELD_ON, Point
+from sweep.suite import PACK_OFF, PAPER_CHUNK, STARTUP, YIELD_OFF, YIELD_ON, Point
 
 NO_OFFLOAD, STOCK, PAPER, DEFAULTS = "no offload", "best stock", "paper's method", "ChunkFlow"
 DIFFUSERS_RESIDENT, DIFFUSERS = "diffusers, resident", "diffusers, group offload"
@@ -108,6 +108,6 @@ def arms_of(point: Point, sizes: Sizes) -> list[Spec]:
         return specs
     specs += [Spec("resident", NO_OFFLOAD, RESIDENT_FLAGS), paper(PAPER_CHUNK)]
     specs += [tuned(x, _VARIANTS[x]) if x in _VARIANTS else paper(x) for x in point.extras]
-    if point.group in TITLES and not point.emulated:
+    if point.has_diffusers:
         specs += [Spec("resident", DIFFUSERS_RESIDENT), Spec("stock", DIFFUSERS)]
     return specs

@@ -10,7 +10,6 @@ import json
 import os
 import sys
 import time
-from importlib.util import find_spec
 from typing import Any
 
 import diffusers
@@ -27,12 +26,7 @@ _DEVICE = torch.device("cuda" if _ON_GPU else "cpu")
 
 
 def _load(folder: str, family: str, offload: bool) -> Any:
-    model_class = getattr(diffusers, _CLASSES[family])
-    if find_spec("accelerate") is None:
-        # diffusers needs it to keep Wan's norms and time embedding in FP32, and SGLang lacks it.
-        print("Without accelerate, every weight is BF16.", file=sys.stderr)
-        model_class._keep_in_fp32_modules = None
-    model = model_class.from_pretrained(folder, torch_dtype=torch.bfloat16)
+    model = getattr(diffusers, _CLASSES[family]).from_pretrained(folder, torch_dtype=torch.bfloat16)
     if not offload:
         return model.to(_DEVICE)
     # Its fastest form: weights pinned once, and no wait before a block's memory is reused.

@@ -45,9 +45,10 @@ class Outcome(CaseResult):
     @property
     def compute_bound(self) -> bool | None:
         """Whether compute covers a raw copy of every block for each guidance branch."""
-        if self.resident is None:
+        # Only a server that offloads lists its blocks.
+        raw = max((sum(b.nbytes for b in f.latest.block_lists) for f in self.finished), default=0)
+        if self.resident is None or not raw:
             return None
-        raw = sum(entry.nbytes for entry in self.resident.latest.block_lists)
         copying = self.link_ms(raw * self.point.branches)
         computing = self.resident.step_ms.median - self.resident.collective_ms.median
         return None if copying is None else computing >= copying

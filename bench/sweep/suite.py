@@ -52,6 +52,10 @@ class Point:
         return self.transport != ONE_GPU
 
     @property
+    def has_diffusers(self) -> bool:
+        return self.group in TITLES and not self.emulated
+
+    @property
     def family(self) -> str:
         return MODELS[self.model].family
 
