@@ -168,7 +168,7 @@ def test_resumes_into_another_folder_and_retries_failures(host, no_page, tmp_pat
     store.save([first, *host.results().records[1:]], "flux", host.folder)
     assert host.command("--only=flux/batch-[148]/one-gpu", f"--out={out}") == 0
     records = store.load([out])
-    assert records[FLUX] == first
+    assert records[FLUX] == first and not any(record.failures for record in records.values())
     assert [store.state(record.point, records) for record in records.values()] == ["saved"] * 3
     assert store.state(replace(first.point, blocks=1), records) == "changed"
 
