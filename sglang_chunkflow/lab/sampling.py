@@ -10,8 +10,8 @@ from sglang_chunkflow.lab.report import Sample
 from sglang_chunkflow.lab.server import Server
 
 WARM_UP_STEPS = 2
-# `auto` times every step but a request's first. This is about twice what its trials need.
-TUNING_STEPS, MAX_TUNING_REQUESTS = 5, 10
+# `auto` times every step but a request's first. It gives up its trials after twelve requests.
+TUNING_STEPS, MAX_TUNING_REQUESTS = 5, 12
 
 
 def warm_up(client: Client, request: Request, tick: Callable[[], object] = lambda: None) -> bool:
