@@ -159,6 +159,13 @@ def test_bound_counts_the_bytes_on_the_wire_and_choices_are_named():
     assert "still tuning" in render(report(ours))
 
 
+@pytest.mark.parametrize(("sent", "counted"), [(670, 700), (730, 700), (900, 900)])
+def test_read_ahead_does_not_move_the_bound(sent, counted):
+    sizes = {"raw_host_bytes": 100, "host_bytes": 70, "buffer_bytes": 50}
+    ours = arm("chunkflow", [1], streamed_bytes_per_step=1000, wire_bytes_per_step=sent, **sizes)
+    assert case_results(report(ours))[0].ours.wire_bytes == counted
+
+
 def test_stock_is_allowed_the_text_cache_but_not_what_packing_saves_on_the_host():
     ours = RankStats(0, "GPU", block_lists=[BlockList("transformer", 10, 1010)])
     ours.raw_host_bytes, ours.host_bytes, ours.fixed_bytes = 1000, 700, 50

@@ -36,7 +36,7 @@ class Figures:
     request_peak_bytes: int
     host_bytes: int
     streamed_bytes: int
-    # What crossed the link in a request's last step.
+    # What crosses the link in a steady step.
     wire_bytes: int
     yielding: bool
     # The first rank after the last request, for what `auto` chose.
@@ -57,8 +57,12 @@ def _link_speed(sample: Sample) -> float:
 
 
 def _wire_bytes(rank: RankStats) -> int:
-    # Reports from before packing have no `raw_host_bytes`, and took the bound from the bytes read.
-    return rank.wire_bytes_per_step if rank.raw_host_bytes else rank.streamed_bytes_per_step
+    if not rank.raw_host_bytes:  # Reports from before packing took the bound from the bytes read.
+        return rank.streamed_bytes_per_step
+    # Copies run ahead by a varying part of the buffer, so one step's count strays from the mean.
+    steady = rank.streamed_bytes_per_step * rank.host_bytes // rank.raw_host_bytes
+    sent = rank.wire_bytes_per_step
+    return steady if abs(sent - steady) <= rank.buffer_bytes else sent
 
 
 def figures_of(arm: Arm, case: Case) -> Figures:
