@@ -51,10 +51,13 @@ SMALLEST = StockSettings(prefetch=1, resident=0, lifetime="forward")
 
 
 def allowance(ours: RankStats) -> int:
-    """ChunkFlow's device memory for blocks and caches, with the few parameters it never hosts."""
+    """ChunkFlow's device memory for blocks, caches and waiting branches.
+
+    It includes the few parameters of blocks that ChunkFlow never hosts.
+    """
     hosted = ours.raw_host_bytes or ours.host_bytes
     unhosted = max(0, sum(entry.nbytes for entry in ours.block_lists) - hosted)
-    return ours.weight_bytes - ours.fixed_bytes + unhosted
+    return ours.weight_bytes - ours.fixed_bytes + ours.lockstep_bytes + unhosted
 
 
 def candidates(lists: Sequence[BlockList], block_bytes: int) -> list[StockSettings]:
