@@ -20,6 +20,14 @@ from sglang_chunkflow.lab.report import Report, load_report
 TRANSPORTS = ("copy engine", "kernel")
 # One rank's share of the work. Wan 14B makes a token of 16x16 pixels and 4 frames.
 SHAPES = (Shape(832, 240, 17), Shape(832, 240, 33), Shape(832, 240, 49))
+GATE_ALONE = (
+    "resident=0",
+    "yield=on",
+    "chunk-size=8MiB",
+    "pack=off",
+    "lockstep=off",
+    "text-cache=off",
+)
 HEADER = (
     "Tokens a rank",
     "Transport",
@@ -43,7 +51,7 @@ def measure(path: Path, blocks: int, server_flags: list[str]) -> Report:
         trial = Trial(
             subject=subject.at_path(str(folder)),
             server_flags=["--performance-mode=manual", *server_flags],
-            chunkflow_flags=["--chunkflow-resident=0", "--chunkflow-yield=on"],
+            chunkflow_flags=[f"--chunkflow-{option}" for option in GATE_ALONE],
             requests=[Request(s, steps=4, prompt=way) for s in SHAPES for way in TRANSPORTS],
             repeats=2,
             environment={"PYTHONPATH": os.pathsep.join(filter(None, plugins))},

@@ -114,9 +114,9 @@ def test_residents_stay_packed_under_a_cap(served):
     assert stats.raw_host_bytes - stats.streamed_bytes_per_step > 1.3 * stats.resident_bytes
 
 
-def compare_with(served, steps=2, **fields):
+def compare_with(served, steps=2, share="0", **fields):
     """The streaming server's stats, once its latents have proved equal to no offload's."""
-    servers = [served.servers[name] for name in ("0", "resident")]
+    servers = [served.servers[name] for name in (share, "resident")]
     request = replace(served.requests[0], steps=steps)
     (ours, stats), (expected, _) = latents_with(servers, request, **fields)
     assert ours == expected != served.results["resident"][0][1][0].measured.latents_sha256
@@ -133,7 +133,9 @@ def test_guidance_with_a_prompt_of_another_length(served):
 @only_wan
 def test_guidance_gating_still_drops_the_second_branch(served):
     assert not compare_with(served, steps=4, cfg_gate_step=0.5).lockstep
-    assert compare_with(served, steps=4).lockstep
+    # This server has lockstep on. Under `auto`, a GPU may be trying the step without it.
+    assert not compare_with(served, steps=4, share="1", cfg_gate_step=0.5).lockstep
+    assert compare_with(served, steps=4, share="1").lockstep
 
 
 @only_wan
