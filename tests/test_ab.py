@@ -40,7 +40,7 @@ def test_bad_input_is_refused_at_once(arguments, message, capsys, monkeypatch, r
 def test_help_page_lists_every_flag(capsys):
     assert main(["flags"]) == 0
     page = capsys.readouterr().out
-    for name in ("", "-resident", "-memory", "-chunk-size", "-yield"):
+    for name in ("", "-resident", "-memory", "-chunk-size", "-yield", "-pack", "-lockstep"):
         assert f"--chunkflow{name} " in page
 
 
@@ -72,8 +72,9 @@ def test_arm_that_runs_out_of_memory_is_reported(tiny_model, tmp_path):
     assert "unchecked" in result.stdout and "identical" not in result.stdout
     ours, resident, stock, *_ = load_report(tmp_path / "report.json").arms
     assert resident.cases[0].failure.out_of_memory
-    block_bytes = stock.ranks[0].block_lists[0].nbytes // 4
-    assert stock.ranks[0].weight_bytes == stock.ranks[0].fixed_bytes + 3 * block_bytes
+    # The tiny model's text cache is so large that stock may keep every block.
+    rank = stock.ranks[0]
+    assert rank.weight_bytes == rank.fixed_bytes + rank.block_lists[0].nbytes
     assert stock.ranks[0].weight_bytes <= ours.ranks[0].weight_bytes
     assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report-logs"}
 

@@ -78,6 +78,7 @@ def test_installed_package_runs_the_main_job(package, tmp_path):
     ours, resident, stock = load_report(saved).arms
     assert [arm.ranks[0].active for arm in (ours, resident, stock)] == [True, False, False]
     assert ours.ranks[0].streamed_bytes_per_step > 0
-    assert stock.ranks[0].weight_bytes == pytest.approx(ours.ranks[0].weight_bytes, rel=1e-3)
+    block_bytes = stock.ranks[0].block_lists[0].nbytes // 4
+    assert 0 <= ours.ranks[0].weight_bytes - stock.ranks[0].weight_bytes < block_bytes
     assert stock.ranks[0].weight_bytes < resident.ranks[0].weight_bytes
     assert run(commands / "chunkflow", "ab", "--show", saved) in printed

@@ -67,5 +67,7 @@ def _collect(rank: Rank, worker: Any) -> RankStats:
         rank.streamer.report(stats)
     elif rank.meter:
         stats.fixed_bytes = sum(map(weight_sizes.stock_fixed_bytes, dits.values()))
-        stats.weight_bytes = stats.fixed_bytes + rank.meter.stock_block_bytes
+        # The meter looks at each prefetch, and with every layer permanent there is none.
+        held = sum(map(weight_sizes.stock_loaded_bytes, dits.values()))
+        stats.weight_bytes = stats.fixed_bytes + max(held, rank.meter.stock_block_bytes)
     return stats

@@ -64,6 +64,6 @@ def stock_fixed_bytes(model: Any) -> int:
 def stock_loaded_bytes(model: Any) -> int:
     return sum(
         _block_bytes[model][manager.layers_attr_str][block]
-        for manager in model.layerwise_offload_managers
+        for manager in getattr(model, "layerwise_offload_managers", ())
         for block in manager._gpu_layers
     )
