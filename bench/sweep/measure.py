@@ -1,10 +1,8 @@
 """Measures one case."""
 
-import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,7 +10,6 @@ from sglang_chunkflow.lab import stock_settings, subject
 from sglang_chunkflow.lab.client import ServerError
 from sglang_chunkflow.lab.comparison import new_report
 from sglang_chunkflow.lab.report import Case, Failure
-from sglang_chunkflow.lab.server import Server
 from sweep.arms import DEFAULTS, Spec, stock_arms
 from sweep.pool import Pool, keep_log, time_limit
 from sweep.runners import ServerRunner, Setup
@@ -83,22 +80,12 @@ def _watch_start(name: str, runner: ServerRunner, started: float) -> Start:
 
     def watch() -> None:
         while not ready.wait(_WATCH_EVERY_S):
-            readings.append(_host_bytes(runner.server))
+            readings.append(runner.server.host_bytes(quick=True))
 
     threading.Thread(target=watch, daemon=True).start()
     try:
         runner.wait_ready()
     finally:
         ready.set()
-    seconds, held = time.perf_counter() - started, _host_bytes(runner.server)
+    seconds, held = time.perf_counter() - started, runner.server.host_bytes(quick=True)
     return Start(name, seconds, max([held, *readings]), held, runner.stats())
-
-
-def _host_bytes(server: Server) -> int:
-    """From the kernel's counters. `Server.host_bytes` walks every page, which slows a load."""
-    kib = 0
-    for process in server.processes():
-        with suppress(OSError):
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            kib += sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
-    return kib * 1024

@@ -8,10 +8,11 @@ from dataclasses import replace
 from sglang_chunkflow.lab.client import Client, Request
 from sglang_chunkflow.lab.report import Sample
 from sglang_chunkflow.lab.server import Server
+from sglang_chunkflow.planning.tuning import MAX_RUNS
 
 WARM_UP_STEPS = 2
-# `auto` times every step but a request's first. It gives up its trials after twelve requests.
-TUNING_STEPS, MAX_TUNING_REQUESTS = 5, 12
+# `auto` times every step but a request's first. It gives up its trials after `MAX_RUNS` requests.
+TUNING_STEPS, MAX_TUNING_REQUESTS = 5, MAX_RUNS
 
 
 def warm_up(client: Client, request: Request, tick: Callable[[], object] = lambda: None) -> bool:

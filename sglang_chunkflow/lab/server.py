@@ -123,13 +123,18 @@ class Server:
             return [launcher, *launcher.children(recursive=True)]
         return []
 
-    def host_bytes(self) -> int:
-        """Private and shared memory, pinned included. Cached checkpoint files do not count."""
+    def host_bytes(self, *, quick: bool = False) -> int:
+        """Private and shared memory, pinned included. Cached checkpoint files do not count.
+
+        `quick` reads the kernel's counters, since walking every page slows a loading server.
+        It counts a shared page once in each process.
+        """
+        file, prefix = ("status", "Rss") if quick else ("smaps_rollup", "Pss_")
         kib = 0
         for process in self.processes():
             with suppress(OSError):
-                rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-                kib += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem):\s+(\d+)", rollup)))
+                text = Path(f"/proc/{process.pid}/{file}").read_text()
+                kib += sum(map(int, re.findall(rf"{prefix}(?:Anon|Shmem):\s+(\d+)", text)))
         return kib * 1024
 
     def stop(self) -> None:

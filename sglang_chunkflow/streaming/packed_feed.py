@@ -60,12 +60,9 @@ class PackedFeed:
         if self.residents.packed:
             weights += kept.weights
             views += kept.views(self.lane, streamed.nbytes)
-            at = self.residents.starts[block]
-            for run, target in _moves(kept, self.lane, streamed.nbytes):
-                unpacked.append(
-                    (self.residents.buffer.narrow(0, at, run.wire_bytes), (run, target))
-                )
-                at += run.wire_bytes
+            buffer, places = self.residents.buffer, self.residents.places(block)
+            sources = (buffer.narrow(0, at, run.wire_bytes) for run, at in places)
+            unpacked = list(zip(sources, _moves(kept, self.lane, streamed.nbytes), strict=True))
         return _Recipe(_moves(streamed, self.lane, 0), unpacked, weights, views)
 
 

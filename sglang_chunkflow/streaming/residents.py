@@ -1,11 +1,11 @@
 """The weights that a plan keeps on the device. Each block's part arrives with its first fetch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from sglang_chunkflow.streaming.binding import bind, unbind
 from sglang_chunkflow.streaming.link import Link
-from sglang_chunkflow.streaming.segment import Segment
+from sglang_chunkflow.streaming.segment import Run, Segment
 
 
 class Residents:
@@ -19,13 +19,17 @@ class Residents:
         self._sent: set[int] = set()
         self.bound: set[int] = set()
 
+    def places(self, block: int) -> Iterator[tuple[Run, int]]:
+        """Where each run lies, for residents that stay in the form that the host holds them in."""
+        at = self.starts[block]
+        for run in self._segments[block].runs:
+            yield run, at
+            at += run.wire_bytes
+
     def send(self, block: int) -> None:
-        """For residents that stay in the form that the host holds them in."""
         if block not in self._sent:
-            at = self.starts[block]
-            for run in self._segments[block].runs:
+            for run, at in self.places(block):
                 self._link.send(run, self.buffer, at)
-                at += run.wire_bytes
             self._sent.add(block)
 
     def bind(self, block: int) -> None:
