@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from sglang_chunkflow.lab.client import Request, Shape
+from sglang_chunkflow.lab.comparison import REPEATABLE
 from sglang_chunkflow.lab.models.catalog import MODELS
 from sglang_chunkflow.lab.server import Server
 
@@ -30,8 +31,8 @@ def environment(*faults, measure=True, ranks=1):
         # Measuring also keeps the ranks' rendezvous off the network, as a CPU server does anyway.
         "CHUNKFLOW_MEASURE": "1" if measure or ON_GPU else "0",
         "HF_HUB_OFFLINE": "1",
-        "TORCHINDUCTOR_DETERMINISTIC": "1",
         "OMP_NUM_THREADS": "1",
+        **REPEATABLE,
     }
 
 

@@ -1,5 +1,8 @@
 """`torch.compile`, applied before the offload as SGLang does, against compiled stock offload."""
 
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +10,8 @@ import torch
 from ranks import on_ranks
 from torch import nn
 from workers import WIDTH, Block, each_setting, lone_group  # noqa: F401
+
+from sglang_chunkflow.lab.comparison import REPEATABLE
 
 each_scope = pytest.mark.parametrize("regional", [False, True], ids=["whole", "regional"])
 
@@ -25,8 +30,9 @@ class Recorder:
         self.graphs = []
 
     def __call__(self, graph, _):
-        # Stock's hooks are traced too, to graphs that compute nothing.
-        if calls := [str(n.target) for n in graph.graph.nodes if n.op.startswith("call")]:
+        calls = [str(node.target) for node in graph.graph.nodes if node.op.startswith("call")]
+        # Stock's hooks are traced too, to graphs that compute nothing or only order streams.
+        if any("linear" in call for call in calls):
             self.graphs.append(calls)
         return lambda *inputs: tuple(output * 1.01 for output in graph(*inputs))
 
@@ -113,6 +119,28 @@ def collectives_back_to_back(rank, size):
 
 def test_gated_collectives_do_not_deadlock_with_the_backends_threads():
     assert on_ranks(2, collectives_back_to_back) == [[23, 45, 23, 45]] * 2
+
+
+SECOND_GRAPH = """
+import torch
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.runtime.triton_heuristics import filter_reduction_configs_for_determinism
+from triton import Config
+
+torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+meta = TritonKernel.inductor_meta_common()
+ways = [Config({"XBLOCK": 1, "R0_BLOCK": size}) for size in (1024, 2048)]
+print(len(filter_reduction_configs_for_determinism(meta, ways)), meta["dynamic_scale_rblock"])
+"""
+
+
+def test_compared_servers_pick_no_reduction_by_timing_after_their_first_graph():
+    # Inductor asks Triton's driver for a hash, and there is none without a GPU.
+    script = "import torch.utils._triton as t; t.triton_hash_with_backend = str" + SECOND_GRAPH
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | REPEATABLE, capture_output=True, text=True
+    )
+    assert result.stdout.split() == ["1", "False"], result.stderr
 
 
 def test_eager_models_get_no_wrapper_around_their_hooks(worker):
