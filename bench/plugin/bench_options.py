@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 ONE_GPU, COPY_ENGINE, KERNEL = "one GPU", "copy engine", "kernel"
@@ -36,6 +37,7 @@ class Options:
         return ", ".join([self.transport, *given, *[_THUMBNAIL] * self.thumbnail])
 
     @classmethod
+    @cache  # Every attention call asks, and small requests wait for the host.
     def parse(cls, prompt: str) -> "Options":
         transport, *rest = prompt.split(", ")
         if transport not in (ONE_GPU, COPY_ENGINE, KERNEL):

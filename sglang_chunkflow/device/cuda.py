@@ -75,6 +75,7 @@ class CudaDevice:
     def __init__(self) -> None:
         self.torch_device = torch.device("cuda", torch.cuda.current_device())
         self.name = torch.cuda.get_device_name()
+        self._streams: dict[int, CudaStream] = {}
         torch.cuda.synchronize()  # The driver calls need torch's context to be current.
 
     def new_stream(self) -> CudaStream:
@@ -85,7 +86,11 @@ class CudaDevice:
         return CudaStream(torch.cuda.ExternalStream(int(handle), self.torch_device))
 
     def current_stream(self) -> CudaStream:
-        return CudaStream(torch.cuda.current_stream(self.torch_device))
+        # Every block asks several times, and torch's own getter builds an object for each.
+        handle = torch._C._cuda_getCurrentRawStream(self.torch_device.index)
+        if handle not in self._streams:
+            self._streams[handle] = CudaStream(torch.cuda.current_stream(self.torch_device))
+        return self._streams[handle]
 
     def on_stream(self, stream: CudaStream) -> AbstractContextManager[object]:
         return torch.cuda.stream(stream._stream)
