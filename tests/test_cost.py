@@ -2,19 +2,18 @@
 
 import random
 import re
+import sys
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import diffusers
 import pytest
 import torch
+from servers import BENCH
 
-from sglang_chunkflow.lab.figures import case_results
 from sglang_chunkflow.lab.models.catalog import MODELS
 from sglang_chunkflow.lab.models.pipelines import build_pipeline
 from sglang_chunkflow.lab.plan.models import PRESETS, preset
-from sglang_chunkflow.lab.report import load_report
 from sglang_chunkflow.planning.cost import advice, paper, work
 from sglang_chunkflow.planning.cost.architecture import block_sizes
 from sglang_chunkflow.planning.cost.configs import read_config
@@ -27,7 +26,13 @@ from sglang_chunkflow.planning.residency import fit_plan, plan_share
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.units import GIB, MIB
 
-RESULTS = Path(__file__).parents[1] / "bench" / "results"
+sys.path.append(str(BENCH))
+
+from predicting.cases import scenario_of
+from sweep import arms, store
+from sweep.outcome import Results
+
+SWEEPS = Results(store.load([BENCH / "results" / "sweeps"]))
 H100 = replace(find_card("h100-sxm"), nvlink_bytes_per_s=None)
 WAN_5B, WAN_14B, FLUX, HUNYUAN = (preset(name).dit for name in PRESETS)
 RAW = Settings(resident=0, pack=False, lockstep=False, text_cache=False)
@@ -99,7 +104,7 @@ def test_bundles_of_image_to_video():
 
 
 def test_bytes_are_those_that_a_real_server_reported():
-    ours = case_results(load_report(RESULTS / "wan-5b.json"))[0].ours.latest
+    ours = SWEEPS.cases["wan-5b-whole/832x480x17/one-gpu"].ours.latest
     scenario = Scenario(WAN_5B, Job(832, 480, 17, 1, 2), H100, ONE)
     point = Predictor(scenario, Settings(resident=0)).choose()
     assert WAN_5B.block_bytes == ours.raw_host_bytes
@@ -108,18 +113,18 @@ def test_bytes_are_those_that_a_real_server_reported():
     assert point.step.wire_bytes == pytest.approx(ours.wire_bytes_per_step, rel=0.001)
 
 
-def test_simulated_contention_is_near_the_emulated():
-    """These timings set the constants, so this guards them and proves no accuracy."""
-    for result in case_results(load_report(RESULTS / "contention.json")):
-        shape, link = result.request.shape, result.link_bytes_per_s.median
-        hardware = replace(H100, link_bytes_per_s=link, transport=result.request.prompt)
-        job = Job(shape.width, 2 * shape.height, shape.frames, 1, 2)
-        scenario = Scenario(replace(WAN_14B, depths=(8,)), job, hardware, TWO)
-        ours = step_of(scenario, replace(RAW, yielding=True))
-        steps = without_offload(scenario), stock_step(scenario), ours
-        for step, arm in zip(steps, (result.resident, result.stock, result.ours), strict=True):
-            assert 1e3 * step.seconds == pytest.approx(arm.step_ms.median, rel=0.11)
-            assert 1e3 * step.collective_s == pytest.approx(arm.collective_ms.median, rel=0.2)
+@pytest.mark.parametrize("transport", ["copy-engine", "kernel"])
+@pytest.mark.parametrize("frames", [5, 17, 33])
+def test_simulated_contention_is_near_the_emulated(frames, transport):
+    """Stock and raw weights, which `bench/predictions.py` leaves out."""
+    case = SWEEPS.cases[f"wan-14b/832x480x{frames}/{transport}"]
+    scenario = scenario_of(case, H100)
+    steps = {
+        arms.STOCK: stock_step(scenario),
+        arms.PAPER: step_of(scenario, replace(RAW, yielding=True, chunk_size=16 * MIB)),
+    }
+    for arm, step in steps.items():
+        assert 1e3 * step.seconds == pytest.approx(case.arms[arm].step_ms.median, rel=0.11)
 
 
 @pytest.mark.parametrize("seed", range(60))

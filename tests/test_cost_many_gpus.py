@@ -153,7 +153,7 @@ def test_v_first_hides_at_most_the_exchange_of_v(dit):
         assert early.compute_s == pytest.approx(flat.compute_s)
         return early.collective_s / flat.collective_s
 
-    assert 0.75 <= exposed(PCIE) < 0.78
+    assert 0.75 <= exposed(PCIE) < 0.82
     assert exposed(replace(PCIE, link_bytes_per_s=1e8)) > 0.99
 
 

@@ -44,9 +44,9 @@ class Hardware:
     # Of the host link's rate, for a collective that has it to itself.
     exchange_share: float = 0.64
     # The host's time to launch a Wan block, to fetch a whole block, and to launch a collective.
-    launch_s: float = 2.2e-3
+    launch_s: float = 2e-3
     fetch_s: float = 1e-3
-    exchange_launch_s: float = 0.3e-3
+    exchange_launch_s: float = 0.5e-3
     # And to launch the gather of a sharded fetch.
     gather_launch_s: float = 0.1e-3
     # The GPUs are spread evenly over the hosts, and over each one's NUMA nodes.
@@ -87,8 +87,8 @@ CARDS = {
     "a100-pcie": Card("a100(80gb)?pcie(80gb)?", 80, 312, 1935, 4, 0, 0.75, 0.6),
     "a100-sxm": Card("a100(80gb)?sxm4?(80gb)?", 80, 312, 2039, 4, 300, 0.75, 0.6),
     "h100-pcie": Card("h100(80gb)?pcie(80gb)?", 80, 756, 2048, 5, 0, 0.6, 0.37),
-    "h100-sxm": Card("h100(80gb)?(sxm5?|hbm3)(80gb)?", 80, 989, 3350, 5, 450, 0.65, 0.37),
-    "h200": Card("h200(sxm5?)?(141gb)?", 141, 989, 4800, 5, 450, 0.65, 0.37),
+    "h100-sxm": Card("h100(80gb)?(sxm5?|hbm3)(80gb)?", 80, 989, 3350, 5, 450, 0.74, 0.37),
+    "h200": Card("h200(sxm5?)?(141gb)?", 141, 989, 4800, 5, 450, 0.74, 0.37),
     "b200": Card("b200(sxm6?)?(180gb)?", 180, 2250, 8000, 5, 900, 0.65, 0.37),
 }
 _TIMED_CARD = "h100-sxm"

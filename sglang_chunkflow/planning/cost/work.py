@@ -8,10 +8,10 @@ from sglang_chunkflow.planning.cost.fabric import Transfer
 from sglang_chunkflow.planning.cost.scenario import Scenario
 
 # Reads and writes of the hidden states by norms, modulation, rotation and residuals. Wan's suit
-# timings at two widths. The others are estimates.
-_HIDDEN_PASSES = {"wan": 70, "double": 50, "single": 40}
+# timings at two widths. The others lie between what FLUX's and HunyuanVideo's timings ask for.
+_HIDDEN_PASSES = {"wan": 38, "double": 50, "single": 40}
 # Of the FFN's inner states: an activation, and in a single-stream block a concatenation.
-_INNER_PASSES = {"wan": 2, "double": 2, "single": 4}
+_INNER_PASSES = {"wan": 1, "double": 2, "single": 4}
 # Modulation reads this many square matrices for one row, so memory sets its speed.
 _MODULATION_SQUARES = {"wan": 0, "double": 12, "single": 3}
 # Host time, in launches of a Wan block.
