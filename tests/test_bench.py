@@ -137,6 +137,20 @@ def test_whole_suite_makes_a_page_that_the_saved_files_alone_repeat(host):
     assert {path: path.read_bytes() for path in made} == made
 
 
+def test_only_cases_above_the_bound_are_explained(host):
+    host.command(f"--only={FLUX}")
+    host.step_ms[arms.DEFAULTS] = 144  # The link takes 140.
+    host.command("--only=flux/batch-4/one-gpu")
+    section = (host.folder / "sweeps.md").read_text().partition("## Above")[2].partition("##")[0]
+    (row,) = (line for line in section.splitlines() if "`flux/" in line)
+    stock_ms = cost.rough_sizes(suite.SUITE[0]).block_bytes / 50e6
+    expected = [f"`{FLUX}`", "measured", "150.0", "140.0", "link", "+7.1%"]
+    assert [cell.strip() for cell in row.split("|")[1:8]] == [
+        *expected,
+        f"{300 / stock_ms - 1:+.1%}",
+    ]
+
+
 def test_page_with_cases_missing(host):
     assert host.command("--render") == 0 and not host.started
     assert f"0 of {len(suite.SUITE)} cases" in (host.folder / "sweeps.md").read_text()

@@ -43,13 +43,25 @@ class Outcome(CaseResult):
         return self.ours.step_ms.median / bound - 1 if self.ours and bound else None
 
     @property
-    def compute_bound(self) -> bool | None:
-        """Whether compute covers a raw copy of every block for each guidance branch."""
+    def raw_copy_ms(self) -> float | None:
+        """The link's time for a raw copy of every block for each guidance branch."""
         # Only a server that offloads lists its blocks.
         raw = max((sum(b.nbytes for b in f.latest.block_lists) for f in self.finished), default=0)
-        if self.resident is None or not raw:
+        return self.link_ms(raw * self.point.branches) if raw else None
+
+    @property
+    def stock_over_link(self) -> float | None:
+        """Best stock's step over the time of its own bytes, where it alone uses the link."""
+        stock, copying = self.stock, self.raw_copy_ms
+        if not (stock and copying) or self.point.emulated or "resident" in stock.arm.name:
+            return None  # Stock does not count what it sends, which residents would lessen.
+        return stock.step_ms.median / copying - 1
+
+    @property
+    def compute_bound(self) -> bool | None:
+        if self.resident is None:
             return None
-        copying = self.link_ms(raw * self.point.branches)
+        copying = self.raw_copy_ms
         computing = self.resident.step_ms.median - self.resident.collective_ms.median
         return None if copying is None else computing >= copying
 

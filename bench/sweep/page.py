@@ -74,6 +74,9 @@ def write(results: Results, folder: Path) -> Path:
             plot("stalls", by_transport(_STALL_WORKLOADS), plots.stalls),
             table(tables.stall_row(case) for case in cases if case in stalled),
         ],
+        "bound": [
+            table(tables.bound_row(c) for c in cases if (c.over_bound or 0) > targets.NEAR_BOUND)
+        ],
         "diffusers": [table(tables.diffusers_row(c) for c in cases if c.record.diffusers)],
         "variants": [
             table(tables.variant_row(c) for c in cases if set(c.point.extras) - set(OTHER_CHUNKS))

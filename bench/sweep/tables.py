@@ -99,6 +99,28 @@ def stall_row(case: Outcome) -> Row:
     }
 
 
+def bound_row(case: Outcome) -> Row:
+    ours, resident, request = case.ours, case.resident, case.ours.latest.last_request
+    bound = case.bound_ms(ours)
+    by_link = bound > resident.step_ms.median
+    collectives = f"{ours.collective_ms.median:.1f} ({resident.collective_ms.median:.1f})"
+
+    def each_step(part: str) -> str:
+        return f"{getattr(request, part) / request.steps:.1f}" if request else "-"
+
+    return _named(case) | {
+        "Step ms": f"{ours.step_ms.median:.1f}",
+        "Bound ms": f"{bound:.1f}",
+        "Set by": "link" if by_link else "no offload",
+        "Over bound": _percent(case.over_bound),
+        "Stock over its own bytes": _percent(case.stock_over_link if by_link else None),
+        "Yields": "yes" if ours.yielding else "no",
+        "Collectives ms (no offload's)": collectives if case.point.emulated else "-",
+        "Unpacking ms": each_step("unpack_ms"),
+        "Waiting ms": each_step("wait_ms"),
+    }
+
+
 def choice_row(case: Outcome) -> Row:
     ours, link = case.ours, case.link_bytes_per_s
     return _named(case) | {

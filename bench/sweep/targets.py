@@ -12,6 +12,7 @@ from sweep.suite import PACK_OFF, STARTUP, SUITE, TITLES, WHOLE, YIELD_OFF, YIEL
 
 MET, MISSED, PARTLY, UNMEASURED = "met", "missed", "met so far", "not measured"
 ELSEWHERE = "not measured here"
+NEAR_BOUND = 0.03
 
 _CASES = [point for point in SUITE if point.group != STARTUP]
 _WAN_AT_3900 = "832x480x17"
@@ -125,8 +126,8 @@ def _limits(results: Results) -> Iterator[Verdict]:
         chosen = [point for point in points if arm in (DEFAULTS, *point.extras)]
         excess = partial(_over_compute, arm)
         yield _every(results, f"Compute-bound{title}", target, chosen, excess, most)
-    target = "within 3% of the bound"
-    yield _every(results, "Every case", target, _CASES, lambda case: case.over_bound, 0.03)
+    target = f"within {NEAR_BOUND:.0%} of the bound"
+    yield _every(results, "Every case", target, _CASES, lambda case: case.over_bound, NEAR_BOUND)
     target = "median step no longer than best stock's longest"
     yield _every(results, "Every case", target, _CASES, _beyond_noise, 0)
     known = [case.identical for case in results.cases.values() if case.identical is not None]
