@@ -151,6 +151,17 @@ def test_only_cases_above_the_bound_are_explained(host):
     ]
 
 
+@pytest.mark.parametrize(
+    ("no_offload_ms", "status"), [(139, targets.UNMEASURED), (145, "missed"), (146, "met")]
+)
+def test_no_offload_is_the_yardstick_once_it_outlasts_the_link(
+    host, no_page, no_offload_ms, status
+):
+    host.step_ms[arms.NO_OFFLOAD] = no_offload_ms
+    host.command(f"--only={FLUX}")
+    assert host.verdict("Wherever no offload sets the bound").status == status
+
+
 def test_page_with_cases_missing(host):
     assert host.command("--render") == 0 and not host.started
     assert f"0 of {len(suite.SUITE)} cases" in (host.folder / "sweeps.md").read_text()

@@ -101,8 +101,7 @@ def stall_row(case: Outcome) -> Row:
 
 def bound_row(case: Outcome) -> Row:
     ours, resident, request = case.ours, case.resident, case.ours.latest.last_request
-    bound = case.bound_ms(ours)
-    by_link = bound > resident.step_ms.median
+    bound, by_link = case.bound_ms(ours), case.bound_by_link
     collectives = f"{ours.collective_ms.median:.1f} ({resident.collective_ms.median:.1f})"
 
     def each_step(part: str) -> str:

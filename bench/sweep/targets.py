@@ -126,7 +126,10 @@ def _limits(results: Results) -> Iterator[Verdict]:
         chosen = [point for point in points if arm in (DEFAULTS, *point.extras)]
         excess = partial(_over_compute, arm)
         yield _every(results, f"Compute-bound{title}", target, chosen, excess, most)
-    target = f"within {NEAR_BOUND:.0%} of the bound"
+    points = [case.point for case in results.cases.values() if case.bound_by_link is False]
+    title, target = "Wherever no offload sets the bound", "within 3% of no offload"
+    yield _every(results, title, target, points, Outcome.overhead, 0.03)
+    target = f"within {NEAR_BOUND:.0%} of the bound, or [explained](#above-the-bound)"
     yield _every(results, "Every case", target, _CASES, lambda case: case.over_bound, NEAR_BOUND)
     target = "median step no longer than best stock's longest"
     yield _every(results, "Every case", target, _CASES, _beyond_noise, 0)
