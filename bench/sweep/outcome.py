@@ -43,12 +43,6 @@ class Outcome(CaseResult):
         return self.ours.step_ms.median / bound - 1 if self.ours and bound else None
 
     @property
-    def bound_by_link(self) -> bool | None:
-        """Whether ChunkFlow's own bytes set its bound, and not no offload's step."""
-        bound = self.bound_ms(self.ours) if self.ours and self.resident else None
-        return bound > self.resident.step_ms.median if bound else None
-
-    @property
     def raw_copy_ms(self) -> float | None:
         """The link's time for a raw copy of every block for each guidance branch."""
         # Only a server that offloads lists its blocks.
@@ -65,6 +59,7 @@ class Outcome(CaseResult):
 
     @property
     def compute_bound(self) -> bool | None:
+        """Whether compute covers `raw_copy_ms`."""
         if self.resident is None:
             return None
         copying = self.raw_copy_ms

@@ -101,7 +101,7 @@ def stall_row(case: Outcome) -> Row:
 
 def bound_row(case: Outcome) -> Row:
     ours, resident, request = case.ours, case.resident, case.ours.latest.last_request
-    bound, by_link = case.bound_ms(ours), case.bound_by_link
+    bound, by_link = case.bound_ms(ours), not case.compute_sets_bound(ours)
     collectives = f"{ours.collective_ms.median:.1f} ({resident.collective_ms.median:.1f})"
 
     def each_step(part: str) -> str:

@@ -126,7 +126,7 @@ def _limits(results: Results) -> Iterator[Verdict]:
         chosen = [point for point in points if arm in (DEFAULTS, *point.extras)]
         excess = partial(_over_compute, arm)
         yield _every(results, f"Compute-bound{title}", target, chosen, excess, most)
-    points = [case.point for case in results.cases.values() if case.bound_by_link is False]
+    points = [c.point for c in results.cases.values() if c.ours and c.compute_sets_bound(c.ours)]
     title, target = "Wherever no offload sets the bound", "within 3% of no offload"
     yield _every(results, title, target, points, Outcome.overhead, 0.03)
     target = f"within {NEAR_BOUND:.0%} of the bound, or [explained](#above-the-bound)"

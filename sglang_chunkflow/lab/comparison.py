@@ -3,8 +3,8 @@
 import os
 import platform
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import chain
@@ -44,8 +44,6 @@ class Trial:
     repeats: int
     # Stands in for each request's shape if the model turns out to make images.
     image_shape: Shape | None = None
-    environment: Mapping[str, str] = field(default_factory=dict)
-    method: str = "measured"
 
 
 def new_report(subject: Subject, method: str) -> Report:
@@ -61,7 +59,7 @@ def new_report(subject: Subject, method: str) -> Report:
 
 def compare(trial: Trial, path: Path) -> Report:
     """The report is saved to `path` after each arm, and the servers' logs in a folder beside it."""
-    report = new_report(trial.subject, trial.method)
+    report = new_report(trial.subject, "measured")
     logs = path.with_name(f"{path.stem}-logs")
     logs.mkdir(parents=True, exist_ok=True)
     for number, arm in enumerate(_arms(trial, report), start=1):
@@ -122,7 +120,7 @@ def _stock_arms(ours: Arm) -> Iterator[Arm]:
 def _run(arm: Arm, trial: Trial, log: Path) -> None:
     # The prompt repeats, and a cached encoding would leave the text encoder out of the figures.
     flags = [*trial.subject.flags, "--disable-conditioning-cache", *trial.server_flags, *arm.flags]
-    environment = {**REPEATABLE, **os.environ, **trial.environment, **arm.environment}
+    environment = {**REPEATABLE, **os.environ, **arm.environment}
     progress = tqdm(
         desc=arm.name,
         total=len(trial.requests) * (trial.repeats + 1),

@@ -137,6 +137,10 @@ class CaseResult:
         computing = self.resident.step_ms.median if self.resident else 0
         return max(link_ms + self.paused_ms(figures), computing)
 
+    def compute_sets_bound(self, figures: Figures) -> bool:
+        """Whether the bound is no offload's step, and not the link's time."""
+        return self.resident is not None and self.bound_ms(figures) == self.resident.step_ms.median
+
     def paused_ms(self, figures: Figures) -> float:
         """Collectives that run slower than they do without offload must not loosen the bound."""
         if not figures.yielding:

@@ -103,10 +103,9 @@ def notes_on(result: CaseResult, on_cpu: bool) -> list[str]:
             f"its slowest reading was {link.low / 1e9:.1f}"
         )
         paused = f" plus {result.paused_ms(ours):.1f} ms paused" if ours.yielding else ""
-        computing = resident and result.bound_ms(ours) == resident.step_ms.median
         notes.append(
             f"Bound: {result.bound_ms(ours):.1f} ms a step, set by "
-            f"{'compute' if computing else 'the link'}. "
+            f"{'compute' if result.compute_sets_bound(ours) else 'the link'}. "
             f"The link takes {link_ms:.1f} ms ({terms}){paused}."
         )
     if stock and ours.step_ms.median and not on_cpu:
