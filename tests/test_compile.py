@@ -32,7 +32,7 @@ class Recorder:
     def __call__(self, graph, _):
         calls = [str(node.target) for node in graph.graph.nodes if node.op.startswith("call")]
         # Stock's hooks are traced too, to graphs that compute nothing or only order streams.
-        if any("linear" in call for call in calls):
+        if calls and "wait_stream" not in calls:
             self.graphs.append(calls)
         return lambda *inputs: tuple(output * 1.01 for output in graph(*inputs))
 

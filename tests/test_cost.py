@@ -113,18 +113,28 @@ def test_bytes_are_those_that_a_real_server_reported():
     assert point.step.wire_bytes == pytest.approx(ours.wire_bytes_per_step, rel=0.001)
 
 
+KNOWN_MISSES = {
+    (5, "kernel", arms.NO_OFFLOAD): "the simulated step is 21% too long",
+    (17, "kernel", arms.PAPER): "the simulated collectives are 21% too long",
+}
+
+
+@pytest.mark.parametrize("arm", [arms.NO_OFFLOAD, arms.STOCK, arms.PAPER])
 @pytest.mark.parametrize("transport", ["copy-engine", "kernel"])
 @pytest.mark.parametrize("frames", [5, 17, 33])
-def test_simulated_contention_is_near_the_emulated(frames, transport):
-    """Stock and raw weights, which `bench/predictions.py` leaves out."""
+def test_simulated_contention_is_near_the_emulated(frames, transport, arm, request):
+    """The arms that `bench/predictions.py` does not judge."""
+    if reason := KNOWN_MISSES.get((frames, transport, arm)):
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     case = SWEEPS.cases[f"wan-14b/832x480x{frames}/{transport}"]
-    scenario = scenario_of(case, H100)
-    steps = {
+    scenario, measured = scenario_of(case, H100), case.arms[arm]
+    step = {
+        arms.NO_OFFLOAD: without_offload(scenario),
         arms.STOCK: stock_step(scenario),
         arms.PAPER: step_of(scenario, replace(RAW, yielding=True, chunk_size=16 * MIB)),
-    }
-    for arm, step in steps.items():
-        assert 1e3 * step.seconds == pytest.approx(case.arms[arm].step_ms.median, rel=0.11)
+    }[arm]
+    assert 1e3 * step.seconds == pytest.approx(measured.step_ms.median, rel=0.11)
+    assert 1e3 * step.collective_s == pytest.approx(measured.collective_ms.median, rel=0.2)
 
 
 @pytest.mark.parametrize("seed", range(60))

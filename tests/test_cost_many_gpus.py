@@ -153,7 +153,9 @@ def test_v_first_hides_at_most_the_exchange_of_v(dit):
         assert early.compute_s == pytest.approx(flat.compute_s)
         return early.collective_s / flat.collective_s
 
-    assert 0.75 <= exposed(PCIE) < 0.82
+    # Wan 5B projects Q and K in less time than V's exchange takes.
+    least, most = (0.79, 0.81) if dit == preset("wan-5b").dit else (0.75, 0.78)
+    assert least <= exposed(PCIE) < most
     assert exposed(replace(PCIE, link_bytes_per_s=1e8)) > 0.99
 
 

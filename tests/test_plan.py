@@ -142,10 +142,10 @@ def test_v_major_appears_only_when_asked_for(plan):
 
 
 def test_the_other_sharding_gets_the_packing_and_residents_that_suit_it(plan):
-    line = "wan-14b --gpu a100-40gb-sxm --gpus 8 --size 832x480x17 --chunkflow-memory 8g"
+    line = "wan-14b --gpu a100-40gb-sxm --gpus 8 --size 832x480x21 --chunkflow-memory 8g"
     sharded, alone, *_ = plan(line)["variants"]
     assert sharded["sharded"] and not sharded["packed"]
-    assert alone["packed"] and alone["weight_bytes"] > sharded["weight_bytes"]
+    assert alone["packed"] and alone["weight_bytes"] > 2 * sharded["weight_bytes"]
 
 
 def test_fast_peers_on_pcie_turn_sharding_on(plan):
