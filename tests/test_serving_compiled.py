@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-import torch
 from servers import TWO_RANKS, environment, model_flags, outputs, running, two_requests
 from test_serving import assert_identical
 
@@ -18,8 +17,7 @@ TRACED = "logged_graphs eager_vae"
 
 def compare(folder, logs, family, aids, *, flags=(), ours=(), two_sizes=False):
     """Our ranks' stats and graphs, once both have proved equal to stock's."""
-    shares_gpu = torch.cuda.device_count() == 1 and "--num-gpus" in flags
-    variables = environment(*["one_gpu"] * shares_gpu)
+    variables = environment(ranks=2 if "--num-gpus" in flags else 1)
     variables |= {"TEST_AIDS": aids, "SGLANG_TORCH_COMPILE_MODE": "default"}
     flags = [*model_flags(folder), "--enable-torch-compile", "true", *flags]
     specs = {"stock": ([*flags, *STOCK], variables), "ours": ([*flags, *OURS, *ours], variables)}

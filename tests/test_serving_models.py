@@ -29,7 +29,7 @@ pytestmark = pytest.mark.server
 TIMEOUT_S = 660 if ON_GPU else 60
 TENSOR = ["--num-gpus=2", "--tp-size=2"]
 CFG = ["--num-gpus=2", "--enable-cfg-parallel"]
-RING = ["--num-gpus=2", "--ring-degree=2", "--ulysses-degree=1", "--attention-backend=fa"]
+RING = ["--num-gpus=2", "--ring-degree=2", "--ulysses-degree=1", "--attention-backend=torch_sdpa"]
 thorough = pytest.mark.thorough
 
 
@@ -63,7 +63,7 @@ def test_one_rank(family, settings, tiny_model, tmp_path):
         pytest.param("wan", CFG, (0, "on", "off"), 1, id="cfg-wan", marks=thorough),
         pytest.param("qwen-image", TENSOR, (0.4, "off", "on"), 0, id="tensor-qwen", marks=thorough),
         pytest.param("hunyuan", TWO_RANKS, (0, "off", "off"), 1, id="uneven", marks=thorough),
-        pytest.param("wan", RING, (0.4, "on", "on"), 1, id="ring", marks=pytest.mark.gpu),
+        pytest.param("wan", RING, (0.4, "on", "on"), 1, id="ring", marks=thorough),
     ],
 )
 def test_two_ranks_and_then_one_dies(
@@ -71,6 +71,7 @@ def test_two_ranks_and_then_one_dies(
 ):
     alone = model_flags(tiny_model(family))
     flags, variables = [*alone, *parallel], environment("dying_rank", ranks=2)
+    variables["TEST_AIDS"] = "portable_ring" if parallel == RING else ""
     first, second = two_requests(family)
     # An odd number of tokens, which two ranks cannot share evenly.
     requests = [first, replace(second, shape=Shape(80, 48, second.shape.frames))]

@@ -60,6 +60,30 @@ def portable_fp8():
     _in_workers(prepare)
 
 
+def portable_ring():
+    """SGLang's ring merges its hops by a log-sum-exp, which it takes only from FlashAttention."""
+    from sglang.multimodal_gen.runtime.server_args import server_args
+
+    server_args.RING_CAPABLE_ATTENTION_BACKENDS += ("torch_sdpa",)
+
+    def prepare():
+        from sglang.multimodal_gen.runtime.layers.attention.backends import sdpa
+
+        attend = sdpa.SDPAImpl.forward
+
+        def forward(impl, q, k, v, attn_metadata, *, return_softmax_lse=False):
+            output = attend(impl, q, k, v, attn_metadata)
+            if not return_softmax_lse:
+                return output
+            scores = q.transpose(1, 2).float() @ k.permute(0, 2, 3, 1).float()
+            return output, (impl.softmax_scale * scores).logsumexp(-1)
+
+        sdpa.SDPAImpl.forward = forward
+        sdpa.SDPABackend.supports_ring_rotation = classmethod(lambda _: True)
+
+    _in_workers(prepare)
+
+
 def out_of_memory():
     """The prompt `run out` raises inside a block of the second step."""
 
