@@ -8,12 +8,14 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from sglang_chunkflow.environment import MEASURE
 from sglang_chunkflow.lab.server import Server
 from sglang_chunkflow.units import MIB
 
@@ -59,21 +61,27 @@ def measure(server: Server, adapters: list[Path]) -> str:
         for path in (adapters[turn % 2] for turn in range(1 + SWITCHES))
     )
     after, unmerge = held_mib(server), seconds(server, "unmerge_lora_weights")
-    times = f"{first:.2f} | {statistics.median(switches):.2f} | {unmerge:.2f}"
+    switch = f"{statistics.median(switches):.2f} ({min(switches):.2f}-{max(switches):.2f})"
+    times = f"{first:.2f} | {switch} | {unmerge:.2f}"
     return f"{times} | {before:.0f} | {after:.0f}"
 
 
 def main(model: str, *flags: str) -> None:
     print("| | First merge, s | Switch, s | Unmerge, s | Host MiB before | Host MiB merged |")
-    with tempfile.TemporaryDirectory() as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
         adapters = [Path(folder, f"{name}.safetensors") for name in "ab"]
         for path in adapters:
             write_adapter(Path(model), path)
+        servers = {}
         for name, own in ARMS.items():
             arguments = ["--model-path", model, "--sleep-on-idle", *own, *flags]
-            with Server(arguments, Path(folder, "log"), {"CHUNKFLOW_MEASURE": "1"}) as server:
-                server.wait_ready()
-                print(f"| {name} | {measure(server, adapters)} |", flush=True)
+            server = Server(arguments, Path(folder, f"{name}.log"), {MEASURE: "1"})
+            servers[name] = stack.enter_context(server)
+        for server in servers.values():
+            server.wait_ready()
+        for name, server in servers.items():
+            print(f"| {name} | {measure(server, adapters)} |", flush=True)
 
 
 if __name__ == "__main__":
