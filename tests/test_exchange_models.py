@@ -1,6 +1,8 @@
 """SGLang's own DiTs on forked gloo ranks, with and without our exchange, on each attention path."""
 
 import pkgutil
+from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,9 +10,10 @@ import pytest
 import torch
 from ranks import on_forks
 from sglang.multimodal_gen.runtime.distributed import parallel_state
-from sglang.multimodal_gen.runtime.managers.forward_context import set_forward_context
+from sglang.multimodal_gen.runtime.managers import forward_context
 from sglang.multimodal_gen.runtime.models.dits import flux, hunyuanvideo, wanvideo
 from sglang.multimodal_gen.runtime.server_args import ServerArgs, set_global_server_args
+from workers import Worker
 
 from sglang_chunkflow.engine import cpu_host, plugin, targets
 from sglang_chunkflow.engine.rank import Rank, set_current_rank
@@ -18,6 +21,9 @@ from sglang_chunkflow.engine.ulysses import families, reservation, setup
 from sglang_chunkflow.engine.ulysses.session import current_session, set_current_session
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.exchange_settings import ExchangeSettings
+from sglang_chunkflow.settings import Settings
+from sglang_chunkflow.stats import RankStats
+from sglang_chunkflow.streaming.lockstep import Lockstep
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available(), reason="a fork cannot use CUDA; servers test these on a GPU"
@@ -76,8 +82,12 @@ class Model:
             )
         return current_session()
 
-    def run(self, text_length, step=0, negative=False):
+    def run(self, text_length, step=0, negative=False, other_length=None):
+        """`other_length` is what the request says of the other guidance branch's text."""
+        own, other = ([torch.empty(1, n, 0)] for n in (text_length, other_length or text_length))
         batch = SimpleNamespace(
+            prompt_embeds=other if negative else own,
+            negative_prompt_embeds=own if negative else other,
             extra={},
             runtime_lora_scale=1,
             do_classifier_free_guidance=True,
@@ -93,7 +103,7 @@ class Model:
         )
         text, pooled, time = text.bfloat16(), pooled.bfloat16(), torch.full((outputs,), 500.0)
         torch.manual_seed(10 * step + self.index)
-        with torch.inference_mode(), set_forward_context(step, None, batch):
+        with torch.inference_mode(), forward_context.set_forward_context(step, None, batch):
             if self.family == "flux":
                 angles = torch.rand(text_length + 6, 64)
                 image, rope = torch.randn(outputs, 6, 64).bfloat16(), (angles.cos(), angles.sin())
@@ -140,8 +150,9 @@ def test_exact_exchanges_keep_the_bits(ranks, family, size):
 def test_v_major_thins_every_path_and_keeps_branches_apart(ranks, family):
     def work(model):
         streamer, reservation._check_room = mock.Mock(models=[]), mock.Mock()
-        reservation.reserve_caches(streamer, model.dit, cfg_parallel=False)
+        reservation.reserve_caches(streamer, model.dit, tokens := {}, cfg_parallel=False)
         for length in TEXT_LENGTHS[family]:
+            tokens.clear()
             model.use()
             exact = [model.run(length, step) for step in range(2)]
             for strategies in (["v-major"], ["v-first", "v-major"]):
@@ -160,6 +171,78 @@ def test_v_major_thins_every_path_and_keeps_branches_apart(ranks, family):
         assert all(torch.equal(model.run(length, step), exact[step]) for step in range(2))
 
     ranks(family, 2, work)
+
+
+def stream(model, **settings):
+    """Puts the DiT under sharded offload. Gives the streamer, and what each run had reserved."""
+    plugin.install({**targets.SERVER, **targets.STREAMING})
+    settings = Settings(**settings, shard=True, yielding=True, pack=False)
+    model.rank = Rank(model.rank.server_args, SimpleNamespace(settings=settings, measured=False))
+    set_current_rank(model.rank)
+    Worker.offload(SimpleNamespace(device=torch.device("cpu")), model.dit)
+    streamer, opened = model.rank.streamer, []
+    streamer.prepare()
+    open_run = streamer.open
+    streamer.open = lambda *args: opened.append(streamer.reserved_bytes) or open_run(*args)
+    return streamer, opened
+
+
+@contextmanager
+def own_forward_context(_):
+    context = forward_context._forward_context
+    try:
+        yield
+    finally:
+        forward_context._forward_context = context
+
+
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_v_major_plans_once_for_prompts_of_unequal_length(ranks, lockstep):
+    # The last two requests say that the negative prompt is as long as the other, and are wrong.
+    requests = [(24, 8, 8), (8, 24, 24), (1, 7, 7), (7, 1, 1), (24, 8, 24), (8, 24, 8)]
+
+    def branches(model, step, first, second, foreseen):
+        positive = partial(model.run, first, step, other_length=foreseen)
+        return positive, partial(model.run, second, step, negative=True, other_length=first)
+
+    def work(model):
+        session, expected = model.use("v-major", skip=(0.5, 0.5)), []
+        for lengths in requests:
+            with session.request():
+                expected.append([run() for s in range(3) for run in branches(model, s, *lengths)])
+        cap = sum(parameter.nbytes for parameter in model.dit.parameters())
+        streamer, opened = stream(model, memory=cap, lockstep=lockstep)
+        session, found = model.use("v-major", skip=(0.5, 0.5)), []
+
+        def check_caches(*_):
+            held = sum(cache.nbytes for cache in session.exchanger._caches.values())
+            assert held <= streamer.reserved_bytes
+            assert held + streamer.fixed_bytes + streamer.plan.device_bytes <= cap
+
+        for block in families.blocks_of(model.dit):
+            block.register_forward_hook(check_caches)
+        for lengths, wanted in zip(requests, expected, strict=True):
+            outputs, opened[:] = [], []
+            with session.request():
+                streamer.begin_request(1)
+                for step in range(3):
+                    runs = branches(model, step, *lengths)
+                    turns = Lockstep(streamer.device, own_forward_context) if lockstep else None
+                    streamer.begin_step()
+                    with streamer.guided(2, turns):
+                        outputs += turns.run(runs) if turns else [run() for run in runs]
+                    streamer.end_step()
+                streamer.end_request()
+            streamer.report(stats := RankStats(0, "test"))
+            assert (stats.shards, stats.lockstep, stats.gate_escapes) == (2, lockstep, 0)
+            assert all(map(torch.equal, outputs, wanted))
+            found.append(list(opened))
+        return found
+
+    # Four tensors and two blocks, of 512 channels. A rank has 6 tokens of video in each branch.
+    texts = [[12 + 4], [4 + 12], [0 + 4], [4 + 0], [12 + 12], [4 + 4, 4 + 12]]
+    reserved = [[4 * 2 * (12 + text) * 512 * 2 for text in runs] for runs in texts]
+    assert ranks("hunyuan", 2, work) == [reserved] * 2
 
 
 def test_second_expert_frees_the_caches_of_the_first(ranks):

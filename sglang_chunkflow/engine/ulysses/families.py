@@ -1,7 +1,7 @@
 """The models whose exchange can be replaced. Any other is refused by name."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,20 @@ class Family:
     v_first_hooks: Mapping[str, str]
     # Each class of block, and where in it the attention is.
     attention: Mapping[str, str]
+    # Whether the tokens exchanged depend on the prompt's length.
+    varies_with_prompt: bool = False
 
     @property
     def exchanged_tokens(self) -> Callable[[Mapping[str, Any]], int]:
         """From the first block's arguments: the most tokens that any rank exchanges."""
         return pkgutil.resolve_name(f"{__package__}.{self.adapter}:exchanged_tokens")
+
+    def foresee_tokens(self, call: Mapping[str, Any], prompt_embeds: Sequence[Any]) -> int:
+        """The same for a guidance branch that has yet to begin, from another branch's call."""
+        if not self.varies_with_prompt:
+            return self.exchanged_tokens(call)
+        foresee = pkgutil.resolve_name(f"{__package__}.{self.adapter}:foresee_tokens")
+        return foresee(call, prompt_embeds)
 
 
 _FAMILIES = {
@@ -36,6 +45,7 @@ _FAMILIES = {
         "hunyuan",
         targets.V_FIRST_HUNYUAN,
         dict.fromkeys(("MMDoubleStreamBlock", "MMSingleStreamBlock"), "attn"),
+        varies_with_prompt=True,
     ),
 }
 _SUPPORTED = "It supports Wan, FLUX.1 and HunyuanVideo, as SGLang runs them with dense attention."

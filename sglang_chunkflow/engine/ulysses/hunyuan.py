@@ -4,6 +4,7 @@ Each block is one function, so for the length of a call its fused layers are sha
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from functools import cache, partial
 from typing import Any, Self
 
 import torch
+from sglang.multimodal_gen.runtime.distributed import parallel_state
 from sglang.multimodal_gen.runtime.layers import linear
 
 from sglang_chunkflow.engine.plugin import Original
@@ -23,6 +25,12 @@ _signature = cache(inspect.signature)
 
 def exchanged_tokens(call: Mapping[str, Any]) -> int:
     return max(call.get("seq_lens") or [call["img"].shape[1]])
+
+
+def foresee_tokens(call: Mapping[str, Any], prompt_embeds: Sequence[torch.Tensor]) -> int:
+    """The ranks share the text, unless there is too little to go round."""
+    text, ranks = prompt_embeds[0].shape[1], parallel_state.get_sp_world_size()
+    return call["img"].shape[1] + (math.ceil(text / ranks) if text >= ranks else 0)
 
 
 @dataclass(frozen=True)

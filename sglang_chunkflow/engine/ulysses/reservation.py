@@ -15,21 +15,28 @@ from sglang_chunkflow.streaming.streamer import Streamer
 from sglang_chunkflow.units import format_size
 
 
-def reserve_caches(streamer: Streamer, dit: torch.nn.Module, *, cfg_parallel: bool) -> None:
-    """Their size shows in the first block's arguments, and is the same on every rank."""
+def reserve_caches(
+    streamer: Streamer, dit: torch.nn.Module, tokens: dict[bool, int], *, cfg_parallel: bool
+) -> None:
+    """Their size shows in the first block's arguments, and is the same on every rank.
+
+    `tokens` has a figure for each guidance branch. They only grow, until the next request.
+    """
     layers, first = families.attention_layers(dit), families.blocks_of(dit)[0]
-    count_tokens = families.family_of(dit).exchanged_tokens
-    signature = inspect.signature(first.forward)
+    family, signature = families.family_of(dit), inspect.signature(first.forward)
+    count_tokens = family.exchanged_tokens
     channels = sum(layer.num_heads * layer.head_size for layer in layers)
 
     def reserve(_: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         call = signature.bind(*args, **kwargs).arguments
-        hidden = next(iter(call.values()))
-        guided = get_forward_context().forward_batch.do_classifier_free_guidance
-        branches = 2 if guided and not cfg_parallel else 1
-        nbytes = (
-            TENSORS_KEPT * branches * len(hidden) * count_tokens(call) * channels * hidden.itemsize
-        )
+        hidden, batch = next(iter(call.values())), get_forward_context().forward_batch
+        negative = batch.is_cfg_negative
+        tokens[negative] = max(tokens.get(negative, 0), count_tokens(call))
+        if batch.do_classifier_free_guidance and not cfg_parallel and len(tokens) == 1:
+            # Finding out when the other branch begins would cost a second plan.
+            other = batch.prompt_embeds if negative else batch.negative_prompt_embeds
+            tokens[not negative] = family.foresee_tokens(call, other)
+        nbytes = TENSORS_KEPT * len(hidden) * sum(tokens.values()) * channels * hidden.itemsize
         if not any(model.is_open for model in streamer.models) or nbytes != streamer.reserved_bytes:
             _check_room(streamer, nbytes)
             streamer.reserve(nbytes)

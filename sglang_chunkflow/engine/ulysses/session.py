@@ -40,12 +40,15 @@ class Session:
         self.exchanger = Exchanger(rank.device, transport, rank.collective, side_pause)
         # The layer that is attending, if its input exchange is ours.
         self.layer: Any = None
+        # The most tokens that V-Major keeps in this request, by whether the branch is negative.
+        self.branch_tokens: dict[bool, int] = {}
         self._layers = layers
         self._dit: torch.nn.Module | None = None
 
     @contextmanager
     def request(self) -> Iterator[None]:
         self.exchanger.traffic, self.transport.two_phase_exchanges = Traffic(), 0
+        self.branch_tokens.clear()
         try:
             yield
         finally:

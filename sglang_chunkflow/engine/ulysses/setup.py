@@ -26,14 +26,16 @@ def start(rank: Rank, settings: ExchangeSettings, modules: Mapping[str, Any]) ->
     ranks = parallel_state.get_sp_group()  # The same as Ulysses', since there is no ring.
     groups = _groups(rank, settings, ranks) if TOPOLOGY in settings.strategies else None
     transport = Transport(ranks.ulysses_group, ranks.ulysses_rank, ranks.world_size, groups)
-    set_current_session(open_session(rank, settings, modules, transport))
+    session = open_session(rank, settings, modules, transport)
+    set_current_session(session)
     logger.info("ChunkFlow exchanges with %s.", ", ".join(settings.strategies))
     if not settings.is_lossy:
         return
     logger.warning("ChunkFlow's v-major is lossy: outputs will differ from the exact exchange's.")
     if rank.streamer:
+        cfg_parallel = rank.server_args.enable_cfg_parallel
         for dit in weight_sizes.dits(modules).values():
-            reserve_caches(rank.streamer, dit, cfg_parallel=rank.server_args.enable_cfg_parallel)
+            reserve_caches(rank.streamer, dit, session.branch_tokens, cfg_parallel=cfg_parallel)
 
 
 def open_session(
