@@ -59,6 +59,25 @@ def test_same_graphs_and_bytes_as_stock_and_no_recompiling(worker, settings, reg
     assert not torch.equal(rank.plain(eager), expected) and len(ours.graphs) == 1
 
 
+@pytest.mark.parametrize("resident", [0.0, 1.0])
+def test_sglang_mounts_only_the_fused_kernels_that_stock_gets(worker, resident):
+    from sglang.kernels.ops.diffusion.sites.fused_linear_gelu_site import FUSED_LINEAR_GELU
+    from sglang.multimodal_gen.runtime.pipelines_core.stages import denoising
+
+    def fuses(model):
+        for block in (*model.a, *model.b):
+            FUSED_LINEAR_GELU.mark(block, "up")
+        denoising.toggle_quality_fusions([model, None], "lossless")
+        return FUSED_LINEAR_GELU.is_enabled(model.a[0])
+
+    rank = worker(compiled=True, resident=resident)
+    model, reference = rank.pair()
+    for _ in range(2):
+        rank.assert_serves(model, reference)
+        assert fuses(reference) and not fuses(rank.stock_offload(rank.dit())) and not fuses(model)
+    rank.assert_serves(model, reference)
+
+
 class Exchanging(Block):
     def forward(self, x):
         from sglang.multimodal_gen.runtime.layers import usp
@@ -131,16 +150,17 @@ torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
 meta = TritonKernel.inductor_meta_common()
 ways = [Config({"XBLOCK": 1, "R0_BLOCK": size}) for size in (1024, 2048)]
 print(len(filter_reduction_configs_for_determinism(meta, ways)), meta["dynamic_scale_rblock"])
+print(torch._inductor.config.shape_padding)
 """
 
 
-def test_compared_servers_pick_no_reduction_by_timing_after_their_first_graph():
+def test_compared_servers_pick_no_kernel_by_timing_after_their_first_graph():
     # Inductor asks Triton's driver for a hash, and there is none without a GPU.
     script = "import torch.utils._triton as t; t.triton_hash_with_backend = str" + SECOND_GRAPH
     result = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | REPEATABLE, capture_output=True, text=True
     )
-    assert result.stdout.split() == ["1", "False"], result.stderr
+    assert result.stdout.split() == ["1", "False", "False"], result.stderr
 
 
 def test_eager_models_get_no_wrapper_around_their_hooks(worker):

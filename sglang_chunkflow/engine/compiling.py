@@ -1,4 +1,4 @@
-"""Lets the gate act inside graphs that `torch.compile` has made.
+"""Has `torch.compile` trace the graphs of stock offload, and lets the gate act inside them.
 
 A pause in the traced code would split a graph, and other graphs fuse and round differently. So
 tracing passes through our hooks, and the pause wraps the operator that the finished graph calls.
@@ -12,6 +12,9 @@ import torch
 from sglang.multimodal_gen.runtime.distributed import parallel_state
 
 from sglang_chunkflow.engine import collectives
+from sglang_chunkflow.engine.block_hooks import hooks_of
+from sglang_chunkflow.engine.plugin import Original
+from sglang_chunkflow.streaming.binding import without_shapes
 
 # What tracing makes of `torch.distributed`'s calls. Each takes its group last.
 _OPERATORS = (
@@ -26,6 +29,16 @@ _OPERATORS = (
 
 def is_on(server_args: Any) -> bool:
     return bool(getattr(server_args, "enable_torch_compile", False))
+
+
+def mount_fusions(original: Original, models: list[Any], *args: Any, **kwargs: Any) -> None:
+    """SGLang leaves out the fused kernels whose weights have no shape, as stock's have none.
+
+    They round differently, and its fused GELU also splits a block's graph in three.
+    """
+    streamed = (h.model for h in map(hooks_of, models) if h and not h.editor.is_loaded)
+    with without_shapes([w for model in streamed for b in model.blocks for w in b.weights]):
+        original(models, *args, **kwargs)
 
 
 @cache

@@ -76,6 +76,7 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         self._compiled = compiling.is_on(rank.server_args)
         if self._compiled:
             compiling.gate_graphs(self.device.type)
+            plugin.install(targets.COMPILED)
         self._named_parameters = dict(self.model.named_parameters())
         self._named_buffers = dict(self.model.named_buffers())
         self._has_dtensor_weights = any(isinstance(p, DTensor) for p in self.model.parameters())

@@ -92,6 +92,9 @@ STREAMING = {
     **LORA,
 }
 
+# In workers that stream a compiled model.
+COMPILED = {_CORE + "stages.denoising.toggle_quality_fusions": "compiling:mount_fusions"}
+
 # In workers that stream a Wan model.
 WAN = {WAN_MODULE + ".WanTransformer3DModel._text_kvs": "text_cache:text_kvs"}
 

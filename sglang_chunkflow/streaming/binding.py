@@ -1,6 +1,7 @@
 """Pointing parameters at device bytes, or at placeholders while the bytes are elsewhere."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -37,3 +38,15 @@ def bind(weights: Sequence[Weight], tensors: Iterable[torch.Tensor]) -> None:
 
 def unbind(weights: Sequence[Weight], device: torch.device) -> None:
     bind(weights, (_placeholder(device, weight.dtype, weight.shape) for weight in weights))
+
+
+@contextmanager
+def without_shapes(weights: Sequence[Weight]) -> Iterator[None]:
+    """Meanwhile they have one element each, like stock offload's placeholders."""
+    with torch.inference_mode(False):
+        held = [weight.parameter.data for weight in weights]
+    bind(weights, (_placeholder(tensor.device, tensor.dtype, (1,)) for tensor in held))
+    try:
+        yield
+    finally:
+        bind(weights, held)
