@@ -24,12 +24,13 @@ from sglang_chunkflow.lab.subject import Subject
 OFF = "--chunkflow=off"  # A config file may turn it on.
 RESIDENT_FLAGS = (OFF, "--dit-layerwise-offload=false", "--dit-cpu-offload=false")
 _PIPELINE_OFF = {"SGLANG_DIFFUSION_ULYSSES_PIPELINE_GROUPS": "0"}
-# Left to itself, torch.compile picks reduction kernels by timing, so two processes may round apart.
-# torch turns the first switch off again after a process's first graph. The other two last.
+# torch.compile picks reduction kernels and pads GEMMs by timing, so two processes may round apart.
+# torch turns the first switch off again after a process's first graph. The others last.
 REPEATABLE = {
     "TORCHINDUCTOR_DETERMINISTIC": "1",
     "TORCHINDUCTOR_FORCE_FILTER_REDUCTION_CONFIGS": "1",
     "TORCHINDUCTOR_DYNAMIC_SCALE_RBLOCK": "0",
+    "TORCHINDUCTOR_SHAPE_PADDING": "0",
 }
 
 
