@@ -2,6 +2,7 @@
 
 import random
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from test_streaming import add_model, report, run
 
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.device.peaks import Peaks
+from sglang_chunkflow.engine import timeline
 from sglang_chunkflow.planning import budget
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.streaming.residents import SLABS
@@ -67,10 +69,10 @@ class Server:
         self.models = [add_model(self.streamer, [BLOCK_BYTES] * BLOCKS)[0] for _ in range(models)]
         self.streamer.prepare()
 
-    def request(self, size=1, encoder=0, activations=0, vae=0, warm_up=False):
+    def request(self, size=1, encoder=0, activations=0, vae=0, warm_up=False, frame=1):
         """What each step sent."""
         streamer, sent = self.streamer, []
-        streamer.begin_request(size, is_warm_up=warm_up)
+        streamer.begin_request(size, frame, is_warm_up=warm_up)
         try:
             self.card.borrow(encoder)
             for model in self.models:
@@ -140,6 +142,31 @@ def test_no_order_of_sizes_runs_out_where_nothing_resident_would_fit(seed):
         server.request(size, **{part: int(most * (size / 16) ** n) for part, n in powers.items()})
         kept.append(server.stats.resident_bytes)
     assert max(kept) > 0
+
+
+@pytest.mark.parametrize("part", ["encoder", "vae"])
+@pytest.mark.parametrize("size", [50, 100])
+def test_fewer_and_larger_frames_get_the_room_that_a_frame_needs(part, size):
+    server = Server(MODEL_BYTES + 32 * KIB)
+    for _ in range(2):
+        server.request(100, frame=4, **{part: 16 * KIB})
+    assert server.stats.idle_bytes == MODEL_BYTES
+    server.request(size, frame=20, **{part: 80 * KIB})
+
+
+def test_sglangs_requests_are_sized_by_the_clip_and_by_a_frame():
+    clip = SimpleNamespace(
+        prompt=["a", "b"], width=8, height=4, num_frames=5, num_outputs_per_prompt=3
+    )
+    from_image = SimpleNamespace(**{**vars(clip), "prompt": "a", "width": None, "height": None})
+    assert timeline._pixels([clip, from_image]) == (192 * 5 + 3 * 5, 192 + 3)
+
+
+def test_a_small_request_after_a_large_one_fills_the_card_from_its_second_step():
+    server = Server(MODEL_BYTES + 32 * KIB)
+    server.request(100, activations=60 * KIB)
+    first, _, last = server.request(1, activations=KIB)
+    assert first > 0 == last
 
 
 def test_moving_between_plans_copies_only_the_difference():

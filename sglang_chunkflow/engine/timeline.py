@@ -1,6 +1,7 @@
 """Tells the streamer and the meter where requests, stages and steps begin and end."""
 
 import math
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -57,7 +58,7 @@ def run_request(original: Original, worker: Any, request: Any, **kwargs: Any) ->
         if rank.streamer is None:
             return original(worker, request, **kwargs)
         is_warm_up = request.is_warmup or bool(request.extra.get("server_internal_prewarm"))
-        rank.streamer.begin_request(sum(map(_size, kwargs["log_reqs"])), is_warm_up=is_warm_up)
+        rank.streamer.begin_request(*_pixels(kwargs["log_reqs"]), is_warm_up=is_warm_up)
         try:
             output = original(worker, request, **kwargs)
         except BaseException as error:
@@ -70,11 +71,18 @@ def run_request(original: Original, worker: Any, request: Any, **kwargs: Any) ->
     return output
 
 
-def _size(request: Any) -> int:
-    """Its pixels. A side that an input image decides is not known yet."""
-    prompts = len(request.prompt) if isinstance(request.prompt, list) else 1
-    factors = request.width, request.height, request.num_frames, request.num_outputs_per_prompt
-    return prompts * math.prod(factor for factor in factors if isinstance(factor, int) and factor)
+def _pixels(requests: Iterable[Any]) -> tuple[int, int]:
+    """In all, and in one frame of each. A side that an input image decides is not known yet."""
+    total = frames = 0
+    for request in requests:
+        prompts = len(request.prompt) if isinstance(request.prompt, list) else 1
+        frame = _product(prompts, request.width, request.height, request.num_outputs_per_prompt)
+        total, frames = total + _product(frame, request.num_frames), frames + frame
+    return total, frames
+
+
+def _product(*factors: object) -> int:
+    return math.prod(factor for factor in factors if isinstance(factor, int) and factor)
 
 
 def memory_snapshot(original: Original) -> Any:

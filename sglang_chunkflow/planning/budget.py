@@ -23,20 +23,27 @@ MEASURED_MARGIN, SPARE_BYTES = 1.25, GIB
 # Need does not always grow with size: a VAE may tile a large image and not a smaller one.
 UNSEEN_MARGIN = 2
 
+# Several measures, since a video VAE's need follows the area of a frame and not the whole clip's.
+Size = tuple[int, ...]
+
 
 def activation_bytes(hidden_bytes: int, branches: int) -> int:
     states = ACTIVATIONS_PER_HIDDEN_STATE + WAITING_PER_HIDDEN_STATE * (branches - 1)
     return ACTIVATION_FLOOR_BYTES + states * hidden_bytes
 
 
-def needed_bytes(measured: Mapping[int, int], size: int) -> int | None:
+def needed_bytes(measured: Mapping[Size, int], size: Size) -> int | None:
     """The room to leave for work of `size`, given what other sizes took. `None` if none has run."""
     if not measured:
         return None
     if size in measured:
         return int(MEASURED_MARGIN * measured[size]) + SPARE_BYTES
-    growth = max(1, size / max(1, *measured)) ** 2  # As attention's scores grow.
+    growth = min(_growth(seen, size) for seen in measured) ** 2  # As attention's scores grow.
     return int(UNSEEN_MARGIN * growth * max(measured.values())) + SPARE_BYTES
+
+
+def _growth(old: Size, new: Size) -> float:
+    return max(1, *(now / max(1, before) for before, now in zip(old, new, strict=True)))
 
 
 def block_budget(

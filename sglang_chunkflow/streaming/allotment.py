@@ -40,7 +40,7 @@ class Turn:
     @property
     def phase(self) -> Phase:
         kind = self.number, self.model.variant, self.branches, self.can_share
-        return Phase(kind, self.hidden_bytes)
+        return Phase(kind, (self.hidden_bytes,))
 
 
 class Allotment:
@@ -87,17 +87,18 @@ class Allotment:
         return Turn(model, number, hidden_bytes, branches, can_share, reach, cache_bytes, sizer)
 
     def is_probing(self, turn: Turn) -> bool:
-        """`auto` keeps nothing until it has seen what a step needs."""
-        return self._settings.resident is None and self._headroom.needed_bytes(turn.phase) is None
+        """`auto` leaves generous room until it has seen what a step of this size needs."""
+        return self._settings.resident is None and not self._headroom.has_seen(turn.phase)
 
     def choose(self, turn: Turn, *, keep_cache: bool = False) -> Plan:
         revision = self._revisions.of(turn.model, self.fixed_bytes)
         settings, sizes = self._settings, revision.sizes
-        activations = self._headroom.needed_bytes(turn.phase) or budget.activation_bytes(
+        needed = self._headroom.needed_bytes(turn.phase)
+        activations = needed or budget.activation_bytes(
             turn.hidden_bytes, turn.branches if turn.can_share else 1
         )
         room = self._budget(turn.model, turn.reach_bytes, activations)
-        share = 0 if self.is_probing(turn) else revision.share
+        share = 0 if needed is None and settings.resident is None else revision.share
         prefer_cache = keep_cache or bool(settings.text_cache)
         plan = fit_plan(sizes, share, room, cache_bytes=turn.cache_bytes, prefer_cache=prefer_cache)
         return turn.sizer.choose(sizes, room, plan) if share is None else plan

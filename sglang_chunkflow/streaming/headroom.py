@@ -16,7 +16,7 @@ class Phase:
     """A part of a request: before denoising, during it, or after. Sizes compare within a kind."""
 
     kind: Hashable
-    size: int
+    size: budget.Size
 
 
 class Headroom:
@@ -33,6 +33,9 @@ class Headroom:
         """Beyond what is allocated as the phase begins. `None` until one of its kind has run."""
         sizes = {seen.size: n for seen, n in self._taken.items() if seen.kind == phase.kind}
         return budget.needed_bytes(sizes, phase.size)
+
+    def has_seen(self, phase: Phase) -> bool:
+        return phase in self._taken
 
     def begin(self, phase: Phase, *, reserved_bytes: int = 0) -> None:
         """Call it once the weights are allocated, but for `reserved_bytes` that are still due."""

@@ -35,14 +35,14 @@ class Steward:
         self.turn: Turn | None = None
         self.was_sizing = False
         self._probing = self._may_move = False
-        self._steps_under_plan = self._full_calls = 0
+        self._steps_under_plan = self._full_calls = self._frame = 0
         # The phases that residents must sit through, and the memory within reach in each.
         self._idle: dict[Phase, int] = {}
 
-    def begin_request(self, size: int, *, is_warm_up: bool) -> None:
+    def begin_request(self, size: int, frame: int, *, is_warm_up: bool) -> None:
         self._headroom.is_measuring = not is_warm_up
-        self._turns, self._idle = [], {}
-        self._make_room(Phase("before", size))
+        self._turns, self._idle, self._frame = [], {}, frame
+        self._make_room(Phase("before", (size, frame)))
 
     def open(self, model: StreamedModel, hidden_bytes: int, branches: int, may_share: bool) -> None:
         """Also starts the pilot, through which the ranks agree."""
@@ -108,7 +108,7 @@ class Steward:
         model.close(keep_residents=True)
         turn, self.turn = self.turn, None
         if turn is not None:
-            self._make_room(Phase(("after", turn.number), turn.hidden_bytes))
+            self._make_room(Phase(("after", turn.number), (turn.hidden_bytes, self._frame)))
 
     def fail_request(self, *, out_of_memory: bool) -> None:
         self._headroom.discard(out_of_memory=out_of_memory)

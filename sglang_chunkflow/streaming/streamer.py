@@ -111,9 +111,9 @@ class Streamer:
             self._allotment.reserved_bytes = nbytes
             self.end_run()  # The next block plans anew.
 
-    def begin_request(self, size: int, *, is_warm_up: bool = False) -> None:
-        """`size` is any measure that grows with the memory needed before denoising."""
-        self._steward.begin_request(size, is_warm_up=is_warm_up)
+    def begin_request(self, size: int, frame: int = 1, *, is_warm_up: bool = False) -> None:
+        """`size` is its pixels, and `frame` those of one frame of each output."""
+        self._steward.begin_request(size, frame, is_warm_up=is_warm_up)
         self._ledger.begin_request()
         self._totals = self._count_bytes()
 
