@@ -9,8 +9,8 @@ from test_streaming import add_packed_model, report
 
 from sglang_chunkflow.device.cpu import CpuDevice, CpuStream
 from sglang_chunkflow.planning.forecast import DRAG, Rates, StepTimes, forecast_ms
-from sglang_chunkflow.planning.residency import fit_plan, plan_share, smallest_plan
-from sglang_chunkflow.planning.sizing import TOLERANCE, Sizer
+from sglang_chunkflow.planning.residency import fit_plan, fullest_plan, plan_share, smallest_plan
+from sglang_chunkflow.planning.sizing import MAX_CHECKS, TOLERANCE, Sizer
 from sglang_chunkflow.planning.tuning import MAX_RUNS
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.streaming.streamer import Streamer
@@ -63,6 +63,7 @@ def test_auto_is_near_the_best_speed_in_near_the_least_memory(busy_ms, budget, e
     truth = replace(believed, **error)
     plan, sizer = settle(believed, lambda plan: forecast_ms(plan, truth), budget)
     by_hand = [plan_share(PACKED, n / 100, packed) for n in range(101) for packed in (False, True)]
+    by_hand += [fullest_plan(PACKED, budget, packed, 0) for packed in (False, True)]
     times = {p: forecast_ms(p, truth) for p in by_hand if p.device_bytes <= budget}
     step_ms = forecast_ms(plan, truth)
     assert plan.device_bytes <= budget and sizer.runs <= 6
@@ -88,11 +89,35 @@ def test_a_host_on_which_any_streaming_is_slow_keeps_everything():
     assert plan.resident_bytes == RAW_BYTES
 
 
+@pytest.mark.parametrize("busy_ms", [100, 200, 400])
+@pytest.mark.parametrize("slowed_by", [1.015, 1.03, 1.1, 2])
+def test_a_neighbour_that_slows_the_first_timing_does_not_cost_speed_for_good(busy_ms, slowed_by):
+    truth, leanest = replace(H100, busy_ms=busy_ms), fit_plan(PACKED, None, TIB)
+    sizer, rates = Sizer(move=True), replace(truth, busy_ms=slowed_by * busy_ms)
+    while sizer.is_moving:
+        sizer.start_run()
+        plan = sizer.choose(PACKED, TIB, leanest)
+        for _ in range(3):
+            sizer.learn(plan, StepTimes(forecast_ms(plan, rates)), rates)
+        rates = truth
+    step_ms = forecast_ms(sizer.choose(PACKED, TIB, leanest), truth)
+    assert 1 < step_ms / forecast_ms(leanest, truth) <= 1 + TOLERANCE
+
+
+def test_a_settled_plan_still_follows_the_memory_that_is_free():
+    rates = replace(H100, busy_ms=100)
+    roomy, sizer = settle(rates, lambda plan: forecast_ms(plan, rates), TIB)
+    tight = sizer.choose(PACKED, 4 * GIB, fit_plan(PACKED, None, 4 * GIB))
+    assert tight.device_bytes <= 4 * GIB < roomy.device_bytes
+
+
 def test_it_settles_whatever_the_timings_and_without_any():
     rates = replace(H100, busy_ms=300)
     for seed in range(30):
         rng = random.Random(seed)
-        assert settle(rates, lambda _, rng=rng: rng.uniform(250, 350), 20 * GIB)[1].runs <= 6
+        _, sizer = settle(rates, lambda _, rng=rng: rng.uniform(250, 350), 20 * GIB)
+        # Two forms of residents and a check that doubts them, the two again, and the checks.
+        assert sizer.runs <= 3 + 2 + MAX_CHECKS < MAX_RUNS
     plan, sizer = settle(rates, None, TIB, steps=1)
     assert (sizer.runs, plan.resident_bytes) == (MAX_RUNS + 1, RAW_BYTES)
 

@@ -5,6 +5,7 @@ Each rank decides for itself. Ranks that shard then all take the smallest of the
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from sglang_chunkflow.planning.forecast import Rates, StepTimes, forecast_ms
@@ -18,7 +19,10 @@ from sglang_chunkflow.planning.residency import (
 from sglang_chunkflow.planning.tuning import MAX_RUNS, STEPS_PER_TRIAL
 
 # Slowdowns against the fastest plan that fits: the most allowed, the aim, and too little to accept.
-TOLERANCE, _AIM, _WASTEFUL = 0.02, 0.015, 0.01
+# The aim leaves room for what a short request spends on setting up its buffers.
+TOLERANCE, _AIM, _WASTEFUL = 0.02, 0.012, 0.008
+# A plan that beats its forecast by this much casts doubt on the timing of the fullest.
+_SURPRISE = 0.01
 MAX_CHECKS = 4
 # Raw residents are timed too, unless their forecast is this much worse than the packed ones'.
 _HOPELESS = 1.1
@@ -39,6 +43,8 @@ class Sizer:
         self.latest_rates: Rates | None = None
         # Each form of residents, packed or not, has those that made its own forecast come true.
         self._rates: dict[bool, Rates] = {}
+        # Those of a first timing that is being repeated. Only the faster of the two counts.
+        self._doubted: dict[bool, Rates] = {}
         # The slowdown that a plan may be forecast to have.
         self._slack = _AIM
         self._fastest_ms = 0.0
@@ -46,6 +52,7 @@ class Sizer:
         self._checks = 0
         self._plan: Plan | None = None
         self._steps: list[tuple[float, Rates]] = []
+        self._settled: dict[tuple[BlockSizes, int, Plan], Plan] = {}
 
     def start_run(self) -> None:
         self.runs += 1
@@ -54,6 +61,13 @@ class Sizer:
 
     def choose(self, blocks: BlockSizes, budget: int, leanest: Plan) -> Plan:
         """`leanest` is the plan within `budget` that sends the fewest bytes."""
+        if self.is_moving:
+            return self._search(blocks, budget, leanest)
+        if (question := (blocks, budget, leanest)) not in self._settled:  # The first block waits.
+            self._settled = {question: self._search(*question)}
+        return self._settled[question]
+
+    def _search(self, blocks: BlockSizes, budget: int, leanest: Plan) -> Plan:
         if not self._rates or not leanest.overlaps:
             return leanest
         forms, cache_bytes = {False, is_packed(blocks)}, leanest.cache_bytes
@@ -86,7 +100,9 @@ class Sizer:
         self._steps = []
         if not self._rates or (self._awaits_raw and not plan.packed_residents):
             # Whatever the forecast misses here, it should not blame on the next plan.
-            self._rates[plan.packed_residents] = _scaled(rates, step_ms / forecast_ms(plan, rates))
+            rates = _scaled(rates, step_ms / forecast_ms(plan, rates))
+            timings = rates, self._doubted.get(plan.packed_residents, rates)
+            self._rates[plan.packed_residents] = min(timings, key=partial(forecast_ms, plan))
         elif self._fastest_ms:
             forecast = self._forecast_ms(plan) / self._fastest_ms - 1
             self._check(_Check(forecast, step_ms / self._fastest_ms - 1), plan)
@@ -100,6 +116,9 @@ class Sizer:
         return forecast_ms(plan, rates.get(plan.packed_residents) or next(iter(rates.values())))
 
     def _check(self, check: _Check, plan: Plan) -> None:
+        if check.measured < check.forecast - _SURPRISE and not (self._checks or self._doubted):
+            self._doubted, self._rates, self._fastest_ms = self._rates, {}, 0
+            return
         self._checks += 1
         if check.measured > TOLERANCE:
             self._bad = check
@@ -118,6 +137,7 @@ class Sizer:
             self._slack = good.forecast + way * (bad.forecast - good.forecast)
 
     def _settle(self) -> None:
+        self._rates = self._rates or self._doubted
         self._slack, self.is_moving = self._good.forecast, False
 
 
