@@ -369,3 +369,14 @@ def test_start_up_survives_whatever_it_serves(
     logged = [record for record in caplog.records if record.name == engine.logger.name]
     assert [record.levelno for record in logged] == ([level] if level else [])
     assert all(message in record.getMessage() for record in logged)
+
+
+def test_no_row_is_both_faster_and_smaller_than_the_chosen_one(plan):
+    answer = plan("hunyuan-video", "--hardware=l40s", "--num-gpus=16")
+    chosen = answer["chosen"]
+    smaller = [row for row in answer["curve"] if row["weight_bytes"] < chosen["weight_bytes"]]
+    assert smaller and all(row["step_ms"] > chosen["step_ms"] for row in smaller)
+
+
+def test_a_request_whose_activations_exceed_the_card_does_not_fit(plan):
+    assert not plan("wan-14b", "--hardware=l4", "--size=1080p")["chosen"]["fits"]

@@ -46,7 +46,7 @@ def _point(option: Option, point: Point) -> Answer:
         "yielding": point.policy.yielding,
         "sharded": point.policy.sharded,
         "exchange": option.scenario.exchange.names,
-        "fits": point.plan.device_bytes <= option.predictor.budget,
+        "fits": option.predictor.fits(point.plan),
         **_step(point.step),
     }
 

@@ -24,7 +24,8 @@ def _of_memory(best: Option) -> Iterator[str]:
 def _of_the_request(best: Option, asked: Job) -> Iterator[str]:
     dit, job = best.scenario.dit, best.scenario.job
     if job.width % dit.side or job.height % dit.side:
-        yield f"Sides were rounded down to a multiple of {dit.side}."
+        width, height = (side - side % dit.side for side in (job.width, job.height))
+        yield f"Sides were rounded down to a multiple of {dit.side}: {width}x{height}."
     if job.frames != asked.frames:
         is_padded = dit.family == "hunyuan" and job.frames > asked.frames
         why = ", so that each GPU has as many latent frames" * is_padded

@@ -71,6 +71,11 @@ class Predictor:
     def _least_bytes(self) -> int:
         return fit_plan(self._blocks, self.settings.resident or 0, 0).device_bytes
 
+    def fits(self, plan: Plan) -> bool:
+        """The budget may count on less than the estimate of activations. This does not."""
+        free = self.scenario.hardware.memory_bytes - self.held_bytes - self.activations
+        return plan.device_bytes <= min(free, self.budget)
+
     def _plan(self, share: float, packed_residents: bool) -> Plan:
         return plan_share(self._blocks, share, packed_residents, self._cache_bytes)
 
@@ -111,11 +116,13 @@ class Predictor:
         if share is not None:
             return points[0]
 
-        def fits(share: float) -> bool:
-            return self._plan(share, False).device_bytes <= self.budget
+        other = not fullest.packed_residents
 
-        if fullest.packed_residents and fits(0):  # Raw ones are fewer, but need no unpacking.
-            points.append(self.at_share(1 if fits(1) else _edge(fits)[0]))
+        def fits(share: float) -> bool:
+            return self._plan(share, other).device_bytes <= self.budget
+
+        if self.packs and fits(0):  # Raw residents are fewer, but need no unpacking.
+            points.append(self.at_share(1 if fits(1) else _edge(fits)[0], packed_residents=other))
         goal_s = CLOSE_ENOUGH * min(point.step.seconds for point in points)
         leaner = [self._leanest(point, goal_s) for point in points if point.step.seconds <= goal_s]
         return min(leaner, key=lambda point: point.weight_bytes)
