@@ -92,7 +92,7 @@ def timeline(rank: int, spans: Sequence[Span], label: str) -> Markup:
     listed = table(("Span", "Block", "Start ms", "End ms"), rows)
     return drawing.figure(
         f"Timeline of a few blocks, rank {rank}",
-        f"From the middle of a step. The link shows only these blocks' copies. {label}",
+        f"From the middle of a step. The link shows the copies issued meanwhile. {label}",
         drawing.lane(scale, "Compute stream", "", computing, *stream, height=LANE_PX + 14),
         drawing.lane(scale, "Link", "", *link, height=LANE_PX + 14),
         drawing.axis(scale, "ms from the start of the step"),
