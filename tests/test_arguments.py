@@ -92,7 +92,7 @@ def test_every_shipped_config_is_tested():
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_shipped_config_loads(parse, name):
+def test_shipped_config_loads(parse, small_gpu, name):
     path, (family, pipeline_config) = CONFIG_FOLDER / f"{name}.yaml", CONFIGS[name]
     model_id = yaml.safe_load(path.read_text())["model_path"].split("/")[1]
     server_args = parse("--config", path, "--model-id", model_id, family=family)
@@ -100,6 +100,13 @@ def test_shipped_config_loads(parse, name):
     assert settings_of(server_args) == Settings()
     for component in ("transformer", "text_encoder"):
         assert server_args.explicit_residency_mode(component) == "layerwise-offload"
+
+
+@pytest.mark.skipif(not current_platform.is_cpu(), reason="SGLang takes the GPU where there is one")
+def test_on_a_cpu_the_modes_that_sglang_ignores_do_not_turn_offload_off(parse):
+    server_args = parse("--chunkflow", "--component-residency", "text_encoder=layerwise-offload")
+    assert server_args.component_residency is None
+    assert server_args.layerwise_offload_components == ["dit"]
 
 
 @pytest.fixture

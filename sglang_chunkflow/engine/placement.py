@@ -42,8 +42,9 @@ def offload_dit(arguments: dict[str, Any]) -> None:
     # To compile it, SGLang would hand the DiT to a stock manager first, which would then stay.
     arguments["offload_during_compile"] = False
     if current_platform.is_cpu():
-        # There SGLang ignores residency modes, and has no default placements to cancel.
-        added: dict[str, Any] = {"dit_layerwise_offload": True}
+        # There SGLang has no default placements to cancel. It ignores residency modes, and
+        # offloads nothing if any is given.
+        added: dict[str, Any] = {"dit_layerwise_offload": True, "component_residency": None}
     elif modes.keys() & {"dit", "all"}:
         return
     else:
