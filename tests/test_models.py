@@ -39,6 +39,7 @@ PUBLISHED = {
         "text_encoder_2": 123,
         "vae": 246,
     },
+    "qwen-image-20b": {"transformer": 20430, "text_encoder": 8292, "vae": 127},
 }
 
 

@@ -51,11 +51,12 @@ MODELS: dict[str, BuiltInModel] = {
         BuiltInModel("flux-tiny", "flux", "FLUX.1-dev", (4, 4), 13_400_000),
         BuiltInModel("hunyuan-tiny", "hunyuan", "HunyuanVideo", (4, 4), 13_400_000),
         BuiltInModel("qwen-image-tiny", "qwen-image", "Qwen-Image", (4,), 18_900_000),
-        BuiltInModel("z-image-tiny", "z-image", "Z-Image", (4,), 7_340_000),
+        BuiltInModel("z-image-tiny", "z-image", "Z-Image", (4,), 15_740_000),
         BuiltInModel("wan-5b", "wan", "Wan2.2-TI2V-5B-Diffusers", (30,), 327_000_000),
         BuiltInModel("wan-14b", "wan", "Wan2.1-T2V-14B-Diffusers", (40,), 703_000_000),
         BuiltInModel("flux-dev", "flux", "FLUX.1-dev", (19, 38), 415_000_000),
         BuiltInModel("hunyuan-video", "hunyuan", "HunyuanVideo", (20, 40), 415_000_000),
+        BuiltInModel("qwen-image-20b", "qwen-image", "Qwen-Image", (60,), 680_000_000),
     )
 }
 

@@ -98,13 +98,20 @@ def qwen3(width: int) -> nn.Module:
     return transformers.Qwen3Model(transformers.Qwen3Config(**_qwen_shape(width), head_dim=64))
 
 
-def qwen_vl(width: int) -> nn.Module:
-    """Qwen2.5-VL, narrow only. Text-to-image never runs its vision tower."""
-    # The three sections share out half of a head's 16 channels.
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 3, 3]}
+def qwen_vl(width: int, small: bool) -> nn.Module:
+    """Qwen2.5-VL 7B. Text-to-image never runs its vision tower."""
+    text = _qwen_shape(width)
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    if width > 128:
+        text["num_attention_heads"] = width // 128
+    if not small:
+        text |= {"vocab_size": 152064, "num_hidden_layers": 28, "intermediate_size": 18944}
+        vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}
+    # The three sections share out half of a head's channels.
+    sections = [share * width // text["num_attention_heads"] // 16 for share in (2, 3, 3)]
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": sections}
     config = transformers.Qwen2_5_VLConfig(
-        text_config={**_qwen_shape(width), "rope_parameters": rope},
+        text_config={**text, "rope_parameters": rope},
         vision_config={**vision, "out_hidden_size": width, "fullatt_block_indexes": [0]},
     )
     return transformers.Qwen2_5_VLForConditionalGeneration(config)

@@ -14,6 +14,8 @@ from sglang_chunkflow.lab.models.catalog import BuiltInModel
 _HEAD_DIM = 128
 _TINY_HEADS = 4
 _TINY_TEXT_WIDTH = 64
+# Its FFN is 8/3 as wide as the model, and SGLang's CUDA activation needs a multiple of 16.
+_Z_IMAGE_HEADS = 6
 
 _WAN_HEADS_AND_FFN = {
     "wan-tiny": (_TINY_HEADS, 1024),
@@ -124,16 +126,17 @@ def _hunyuan(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipel
     return Pipeline("HunyuanVideoPipeline", components)
 
 
-def _qwen_image(_: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
+def _qwen_image(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
+    heads, text = (_TINY_HEADS, _TINY_TEXT_WIDTH) if model.is_tiny else (24, 3584)
     components = {
         "transformer": diffusers.QwenImageTransformer2DModel(
             num_layers=depths[0],
-            num_attention_heads=_TINY_HEADS,
+            num_attention_heads=heads,
             attention_head_dim=_HEAD_DIM,
-            joint_attention_dim=_TINY_TEXT_WIDTH,
+            joint_attention_dim=text,
         ),
-        "vae": vaes.qwen_image(),
-        "text_encoder": encoders.qwen_vl(_TINY_TEXT_WIDTH),
+        "vae": vaes.qwen_image(small),
+        "text_encoder": encoders.qwen_vl(text, small),
         "tokenizer": encoders.byte_tokenizer(1024),
         "scheduler": _euler(use_dynamic_shifting=True),
     }
@@ -147,9 +150,9 @@ def _z_image(_: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
         "transformer": diffusers.ZImageTransformer2DModel(
             n_layers=depths[0],
             n_refiner_layers=1,
-            dim=_TINY_HEADS * _HEAD_DIM,
-            n_heads=_TINY_HEADS,
-            n_kv_heads=_TINY_HEADS,
+            dim=_Z_IMAGE_HEADS * _HEAD_DIM,
+            n_heads=_Z_IMAGE_HEADS,
+            n_kv_heads=_Z_IMAGE_HEADS,
             cap_feat_dim=_TINY_TEXT_WIDTH,
         ),
         "vae": vaes.flux(small),
@@ -159,7 +162,7 @@ def _z_image(_: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
     }
     # SGLang has other names for these two, and would take the published model's values.
     components["transformer"].register_to_config(
-        num_layers=depths[0], num_attention_heads=_TINY_HEADS
+        num_layers=depths[0], num_attention_heads=_Z_IMAGE_HEADS
     )
     return Pipeline("ZImagePipeline", components)
 

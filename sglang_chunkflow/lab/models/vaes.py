@@ -52,6 +52,7 @@ def hunyuan(small: bool) -> nn.Module:
     )
 
 
-def qwen_image() -> nn.Module:
-    """Narrow only."""
+def qwen_image(small: bool) -> nn.Module:
+    if not small:
+        return diffusers.AutoencoderKLQwenImage()
     return diffusers.AutoencoderKLQwenImage(base_dim=8, dim_mult=[1, 1, 2, 2], num_res_blocks=1)
