@@ -173,6 +173,37 @@ def test_v_major_thins_every_path_and_keeps_branches_apart(ranks, family):
     ranks(family, 2, work)
 
 
+@pytest.mark.parametrize("family", DITS)
+def test_v_major_hands_its_caches_only_to_backends_that_never_write(ranks, family):
+    def work(model):
+        session, given_cache = model.use("v-major", skip=(0.5, 0.5)), []
+
+        def attend(original, layer, *args, **kwargs):
+            output, caches = original(*args, **kwargs), session.exchanger._caches.values()
+            kept = {tensor.data_ptr() for cache in caches for tensor in cache.received}
+            given_cache.extend(tensor.data_ptr() in kept for tensor in args[:3])
+            for tensor in args[:3] if layer.backend.name == "SAGE_ATTN_3" else ():
+                tensor.zero_()
+            return output
+
+        def serve(backend, length):
+            for layer in layers:
+                layer.backend = type(layer.backend)[backend]
+            with session.request():
+                return torch.stack([model.run(length, step) for step in range(3)])
+
+        for layer in (layers := families.attention_layers(model.dit)):
+            layer.attn_impl.forward = partial(attend, layer.attn_impl.forward, layer)
+        for length in TEXT_LENGTHS[family]:
+            assert torch.equal(serve("SAGE_ATTN_3", length), serve("TORCH_SDPA", length))
+        for backend in ("TORCH_SDPA", "FA", "SAGE_ATTN") if family == "wan" else ():
+            given_cache.clear()
+            serve(backend, 8)
+            assert set(given_cache) == {backend != "SAGE_ATTN"}
+
+    ranks(family, 2, work)
+
+
 def stream(model, **settings):
     """Puts the DiT under sharded offload. Gives the streamer, and what each run had reserved."""
     plugin.install({**targets.SERVER, **targets.STREAMING})

@@ -3,9 +3,19 @@
 from typing import Any
 
 import torch
+from sglang.multimodal_gen.runtime.platforms import AttentionBackendEnum
 
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.ulysses.session import current_session
+
+# Others may write to Q, K or V, as SageAttention3 does when it subtracts K's mean.
+_ONLY_READ = {
+    AttentionBackendEnum.FA,
+    AttentionBackendEnum.FA2,
+    AttentionBackendEnum.TORCH_SDPA,
+    AttentionBackendEnum.TORCH_CUDNN_SDPA,
+    AttentionBackendEnum.DYNAMIC_CUDNN_SDPA,
+}
 
 
 def attend(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +38,11 @@ def exchange_inputs(original: Original, q: torch.Tensor, k: torch.Tensor, v: tor
     session = current_session()
     if session is None or session.layer is None:
         return original(q, k, v)
-    return tuple(session.exchange(q, k, v, session.even(q)))
+    tensors = session.exchange(q, k, v, session.even(q))
+    # These are V-Major's caches. A request may choose its own backend, so ask at each call.
+    if session.settings.is_lossy and session.layer.backend not in _ONLY_READ:
+        return tuple(tensor.clone() for tensor in tensors)
+    return tuple(tensors)
 
 
 def exchange_stacked_inputs(
@@ -39,4 +53,5 @@ def exchange_stacked_inputs(
     if session is None or session.layer is None:
         return original(x, seq_lens, head_dim)
     query, key, value = x.chunk(3)
+    # Stacking copies them, which keeps V-Major's caches from any backend.
     return torch.cat(session.exchange(query, key, value, seq_lens))
