@@ -10,6 +10,7 @@ from workers import WIDTH, each_setting
 
 from sglang_chunkflow.device import packing
 from sglang_chunkflow.streaming.binding import is_placeholder
+from sglang_chunkflow.streaming.pool import HostPool
 
 SHAPES = {"q": (1, 1), "k": (1, 1), "up": (4, 1), "down": (1, 4)}
 BLOCKS = ("a.0", "a.1", "b.0", "b.1", "b.2")
@@ -103,8 +104,14 @@ def from_tensors(tensors):
 
 
 @each_setting
-def test_set_switch_merge_and_unmerge(pair, files, settings):
-    both = pair(settings).both
+@pytest.mark.parametrize("pooled", [False, True], ids=["private", "pooled"])
+def test_set_switch_merge_and_unmerge(pair, files, monkeypatch, settings, pooled):
+    from sglang_chunkflow.engine import siblings
+
+    if pooled:
+        monkeypatch.setattr(siblings, "host_pool", lambda: HostPool("0", lambda own: [own]))
+    made = pair(settings)
+    both = made.both
     base = both()
     whole = both(setting("whole", files))
     changed = [
@@ -118,6 +125,8 @@ def test_set_switch_merge_and_unmerge(pair, files, settings):
     assert both(lambda p: p.unmerge_lora_weights()) == base
     assert both(lambda p: p.merge_lora_weights()) == whole
     assert both(lambda p: p.deactivate_lora_weights()) == base
+    stats = made.rank.stats()
+    assert stats.shared_host_bytes == pooled * stats.host_bytes
 
 
 @each_setting

@@ -12,14 +12,16 @@ import torch
 import torch.distributed as dist
 import toy
 from ranks import on_ranks, pool_files
+from test_host_faults import from_checkpoint, leave_host_memory
 
 from sglang_chunkflow.device import numa
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.engine import pinning
+from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming import pool as pools
 from sglang_chunkflow.streaming.peers import gather_objects
 from sglang_chunkflow.streaming.pool import HostPool, digest_of
-from sglang_chunkflow.units import KIB
+from sglang_chunkflow.units import GIB, KIB
 
 SIZE = 64 * KIB
 gather = partial(gather_objects, group=None)
@@ -122,6 +124,39 @@ def test_ranks_share_one_pin_budget():
     assert on_ranks(2, pin, [range(8)] * 2) == [(8, SIZE)] * 2
     assert on_ranks(2, pin, [range(14)] * 2) == [(10, 0)] * 2
     assert sum(pinned for pinned, _ in on_ranks(2, pin, [range(8), range(8, 16)])) == 10
+
+
+@pytest.fixture
+def container(worker, monkeypatch):
+    """Gives a pooled rank whose memory limit leaves `spare` bytes and two and a half blocks."""
+    from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget as host
+
+    from sglang_chunkflow.engine import siblings
+
+    def make(spare=host.HOST_COPY_RESERVE_BYTES):
+        gc.collect()
+        rank, pool = worker(resident=0.0, pack=False), HostPool("0", lambda own: [own])
+        block = sum(parameter.nbytes for parameter in rank.dit().a[0].parameters())
+        limit = GIB + pool.held_bytes() + spare + 5 * block // 2
+        monkeypatch.setattr(siblings, "host_pool", lambda: pool)
+        # As the kernel has it: the pool is among the cached files, so the use never grows.
+        monkeypatch.setattr(host, "cgroup_memory_limit_bytes", lambda **_: (limit, GIB))
+        leave_host_memory(monkeypatch, limit - GIB)
+        return rank
+
+    return make
+
+
+def test_the_pool_counts_against_a_containers_limit(container, tmp_path):
+    rank = container()
+    rank.assert_serves(*rank.pair(from_checkpoint(rank.dit(), tmp_path / "dit.safetensors")))
+    blocks = rank.streamer.models[0].blocks
+    assert sorted(block.mapped_bytes > 0 for block in blocks) == [0, 0, 1, 1, 1]
+
+
+def test_a_pool_that_would_outgrow_its_container_is_refused(container):
+    with pytest.raises(ChunkFlowError, match="the container's limit"):
+        container(spare=GIB).pair()
 
 
 def update(rank, size, pack):
