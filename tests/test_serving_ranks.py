@@ -18,6 +18,12 @@ from sglang_chunkflow.lab.models.write import write_model
 
 pytestmark = [pytest.mark.server, pytest.mark.thorough, pytest.mark.xdist_group("ranks")]
 
+CACHES = {
+    "TeaCache": {"enable_teacache": True},
+    # Random weights never pass the usual threshold.
+    "cache-dit": {"enable_cache_dit": True, "cache_dit_params": {"residual_diff_threshold": 10.0}},
+}
+
 
 def follow(server, family, folder):
     first, larger = two_requests(family)
@@ -35,8 +41,9 @@ def follow(server, family, folder):
     observe("first")
     observe("larger", replace(larger, steps=3))
     if family == "wan":
-        observe("TeaCache", replace(first, steps=8), enable_teacache=True)
-        observe("cache-dit", replace(first, steps=8), enable_cache_dit=True)
+        for cache, fields in CACHES.items():
+            for stage in (cache, f"{cache} again"):
+                observe(stage, replace(first, steps=8), **fields)
         post("/update_weights_from_disk", model_path=str(folder), target_modules=["transformer"])
         observe("updated")
         post("/v1/set_lora", lora_nickname="a", lora_path=str(folder.with_name("a.safetensors")))
@@ -85,7 +92,7 @@ def served(request, tiny_model, tmp_path_factory):
 def test_bytes_equal_stock_ulysses_at_every_stage(served):
     ours, stock = ({k: v.latents for k, v in arm.items()} for arm in (served.ours, served.stock))
     assert ours == stock
-    changes = [latents for stage, latents in ours.items() if stage != "unmerged"]
+    changes = [ours[stage] for stage in ours if not stage.endswith(("unmerged", "again"))]
     assert len(set(changes)) == len(changes)
 
 
@@ -99,6 +106,17 @@ def test_every_stage_is_sharded_under_one_plan_and_the_warm_gate_needs_no_watchd
         assert [rank.gate_escapes for rank in last] == [rank.gate_escapes for rank in warm]
     assert torch.cuda.is_available() or not any(rank.gate_escapes for rank in last)
     assert last[0].pauses > warm[0].pauses
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_the_warm_gate_needs_no_watchdog_when_a_cache_skips_blocks(served, cache):
+    if cache not in served.ours:
+        pytest.skip("only Wan is served with caches")
+    stages = cache, f"{cache} again", "merged", "unmerged"
+    for cold, warm, before, plain in zip(*(served.ours[s].ranks for s in stages), strict=True):
+        assert warm.gate_escapes == cold.gate_escapes
+        # Eight steps that skipped nothing would pause four times as often as two.
+        assert 0 < warm.pauses - cold.pauses < 4 * (plain.pauses - before.pauses)
 
 
 def test_a_rank_fetches_its_share_of_the_packed_bytes(served):
