@@ -222,6 +222,14 @@ def test_two_models_share_the_cap():
     assert 36 * KIB <= server.card.peak <= 40 * KIB
 
 
+def test_the_gap_between_two_runs_is_not_taken_for_the_vaes_need():
+    server = Server(MODEL_BYTES + 32 * KIB, models=2)
+    server.request(vae=MODEL_BYTES)
+    server.models.pop()  # Few steps may all fall to the first transformer.
+    server.request(vae=MODEL_BYTES)
+    assert server.stats.resident_bytes > 32 * KIB
+
+
 def test_closing_frees_the_buffers_even_inside_a_block():
     server = Server(MODEL_BYTES, resident=0)
     server.streamer.open(server.models[0], 1)

@@ -49,6 +49,9 @@ class Headroom:
             most = recall(self._taken, phase, 0, _PHASES_A_REQUEST * MAX_SIZES)
             self._taken[phase] = max(most, self._peaks.take(self) - self._baseline)
 
+    def skip(self) -> None:
+        self._phase = None
+
     def commit(self) -> None:
         self.end()
         self._trusted = dict(self._taken)

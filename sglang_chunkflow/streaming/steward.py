@@ -46,6 +46,8 @@ class Steward:
 
     def open(self, model: StreamedModel, hidden_bytes: int, branches: int, may_share: bool) -> None:
         """Also starts the pilot, through which the ranks agree."""
+        if self._turns:  # What followed the last run was not the decoding.
+            self._headroom.skip()
         self._headroom.end()
         for other in self._models:
             other.close(keep_residents=other is model)
