@@ -24,7 +24,7 @@ _MAX_PERCENT = 95
 # Odd, so that the sample cannot fall in step with a matrix's columns.
 _SAMPLE_STRIDE = 5
 # A GPU needs large pieces to hide its launches; a CPU wants them to stay in its cache.
-_GPU_PIECE_BYTES = 16 << 20
+_GPU_PIECE_BYTES = 48 << 20
 _CPU_PIECE_BYTES = 1 << 20
 _ESCAPES_AT_ONCE = 1 << 19
 
