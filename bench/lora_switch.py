@@ -43,7 +43,7 @@ def write_adapter(model: Path, path: Path) -> None:
 
 def held_mib(server: Server) -> float:
     """What the kernel cannot drop. Stock pins shared memory, and ChunkFlow anonymous memory."""
-    return server.host_bytes(quick=True) / MIB
+    return server.host_bytes() / MIB
 
 
 def seconds(server: Server, route: str, **body: object) -> float:

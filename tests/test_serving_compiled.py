@@ -11,7 +11,8 @@ from test_serving import assert_identical
 pytestmark = [pytest.mark.server, pytest.mark.thorough]
 
 STOCK = ["--dit-layerwise-offload", "true"]
-OURS = ["--chunkflow", "--chunkflow-resident=0.4"]
+# On a GPU, `auto` would spend steps on trying lockstep off.
+OURS = ["--chunkflow", "--chunkflow-resident=0.4", "--chunkflow-lockstep=on"]
 TRACED = "logged_graphs eager_vae"
 
 

@@ -19,7 +19,9 @@ def logged_graphs():
 
     def backend(graph, _):
         nodes = [node for node in graph.graph.nodes if node.op.startswith("call")]
-        if calls := [getattr(node.target, "__name__", node.target) for node in nodes]:
+        calls = [getattr(node.target, "__name__", node.target) for node in nodes]
+        # On a GPU stock's hooks are traced too, to a graph that only orders streams.
+        if calls and "wait_stream" not in calls:
             print(f"GRAPH {len(calls)} {zlib.crc32(str(calls).encode())}", flush=True)
         return graph
 
