@@ -46,6 +46,11 @@ def _of_many_gpus(best: Option) -> Iterator[str]:
             "v-first is simulated with V taken out of the fused projection. Where that would "
             "change bits on your GPU, the server keeps it whole and gains less."
         )
+    if exchange.v_first and scenario.dit.family == "flux":
+        yield (
+            "v-first's own overhead is not simulated. On a small emulated FLUX request it "
+            "outweighed the gain, so time it with `chunkflow ab` first."
+        )
     if exchange.topology and not scenario.fabric.has_two_phases(split.ulysses):
         yield (
             "topology is simulated as the flat exchange. The simulator knows slow links only "
