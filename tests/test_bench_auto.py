@@ -85,3 +85,8 @@ def test_a_whole_run_on_real_servers(tmp_path):
         assert least < most
     assert [bool(each["with_ms"] and each["without_ms"]) for each in saved["tracing"]] == [True] * 2
     assert "Not measured" not in page.read_text()
+
+
+def test_the_docs_give_the_saved_figures():
+    saved = auto._read(BENCH / "results/auto.json")
+    assert saved.choices and section(saved) in (BENCH.parent / "docs/benchmarks.md").read_text()

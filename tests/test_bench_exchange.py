@@ -56,3 +56,9 @@ def test_every_arm_runs_on_every_model(tmp_path):
         traffic = sample.exchange
         assert (traffic.early_sends > 0) == ("v-first" in sample.arm)
         assert (traffic.sent_bytes < traffic.full_bytes) == ("v-major" in sample.arm)
+
+
+def test_the_docs_give_the_saved_figures():
+    root = Path(__file__).parents[1]
+    saved = report.load(root / "bench/results/exchange.json")
+    assert report.render(saved) in (root / "docs/exchange.md").read_text()
