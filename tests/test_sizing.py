@@ -104,6 +104,25 @@ def test_a_neighbour_that_slows_the_first_timing_does_not_cost_speed_for_good(bu
     assert 1 < step_ms / forecast_ms(leanest, truth) <= 1 + TOLERANCE
 
 
+@pytest.mark.parametrize("steps", [3, 6, 19])
+def test_the_smaller_plan_is_not_timed_in_the_fullests_place(steps):
+    """After a size's first request, a plan stays until its request is over."""
+    truth, leanest = replace(H100, busy_ms=200), fit_plan(PACKED, None, TIB)
+
+    def true_ms(plan, rates):
+        return forecast_ms(plan, rates) * (1.04 if plan.unpacked_bytes else 1)
+
+    sizer, rates = Sizer(move=True), replace(truth, busy_ms=220)
+    while sizer.is_moving:
+        sizer.start_run()
+        plan = sizer.choose(PACKED, TIB, leanest)
+        for _ in range(3 if rates is not truth else steps):
+            sizer.learn(plan, StepTimes(true_ms(plan, rates)), rates)
+        rates = truth
+    chosen = sizer.choose(PACKED, TIB, leanest)
+    assert true_ms(chosen, truth) <= (1 + TOLERANCE) * true_ms(leanest, truth)
+
+
 def test_a_settled_plan_still_follows_the_memory_that_is_free():
     rates = replace(H100, busy_ms=100)
     roomy, sizer = settle(rates, lambda plan: forecast_ms(plan, rates), TIB)

@@ -45,6 +45,8 @@ class Sizer:
         self._rates: dict[bool, Rates] = {}
         # Those of a first timing that is being repeated. Only the faster of the two counts.
         self._doubted: dict[bool, Rates] = {}
+        # The plan that raised the doubt. It runs on until its request is over.
+        self._outgoing: Plan | None = None
         # The slowdown that a plan may be forecast to have.
         self._slack = _AIM
         self._fastest_ms = 0.0
@@ -62,7 +64,10 @@ class Sizer:
     def choose(self, blocks: BlockSizes, budget: int, leanest: Plan) -> Plan:
         """`leanest` is the plan within `budget` that sends the fewest bytes."""
         if self.is_moving:
-            return self._search(blocks, budget, leanest)
+            plan = self._search(blocks, budget, leanest)
+            if self._rates or plan == self._outgoing:
+                self._outgoing = None
+            return plan
         if (question := (blocks, budget, leanest)) not in self._settled:  # The first block waits.
             self._settled = {question: self._search(*question)}
         return self._settled[question]
@@ -88,7 +93,7 @@ class Sizer:
     def learn(self, plan: Plan, step: StepTimes, rates: Rates) -> None:
         """From a step that ran every block under `plan`, with its residents already in place."""
         self.latest_rates = rates
-        if not self.is_moving:
+        if not self.is_moving or plan == self._outgoing:
             return
         if plan != self._plan:
             # A step that was still running when its plan was given up is no check of the new one.
@@ -118,6 +123,7 @@ class Sizer:
     def _check(self, check: _Check, plan: Plan) -> None:
         if check.measured < check.forecast - _SURPRISE and not (self._checks or self._doubted):
             self._doubted, self._rates, self._fastest_ms = self._rates, {}, 0
+            self._outgoing = plan
             return
         self._checks += 1
         if check.measured > TOLERANCE:
