@@ -209,6 +209,7 @@ def test_second_expert_doubles_host_memory(plan, tmp_path):
     [
         ("wan-14b --gpu l4 --size 1080p", "may run out of memory"),
         ("flux --gpus 2 --chunkflow-exchange v-first", "outweighed the gain"),
+        ("flux --gpus 2 --chunkflow-exchange v-major", "outweighed the gain"),
         ("wan-5b --size 720p", "rounded down to a multiple of 32"),
         ("wan-5b --frames 120", "makes 121 frames in place of 120."),
         ("wan-14b --frames 80", "makes 77 frames in place of 80."),

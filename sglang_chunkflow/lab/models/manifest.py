@@ -7,7 +7,7 @@ from pathlib import Path
 from sglang_chunkflow.errors import ChunkFlowError
 
 MANIFEST_FILE = "chunkflow_model.json"
-# Raise this when the fields change, or when a seed starts to give other weights.
+# Raise this when the fields change, or when a seed starts to give a shape other weights.
 VERSION = 1
 
 

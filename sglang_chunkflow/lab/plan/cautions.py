@@ -46,10 +46,10 @@ def _of_many_gpus(best: Option) -> Iterator[str]:
             "v-first is simulated with V taken out of the fused projection. Where that would "
             "change bits on your GPU, the server keeps it whole and gains less."
         )
-    if exchange.v_first and scenario.dit.family == "flux":
+    if (exchange.v_first or exchange.skip_share is not None) and scenario.dit.family == "flux":
         yield (
-            "v-first's own overhead is not simulated. On a small emulated FLUX request it "
-            "outweighed the gain, so time it with `chunkflow ab` first."
+            "On a small emulated FLUX request, the overhead of v-first and of v-major outweighed "
+            "the gain. The simulator misses that, so time them on your GPUs first."
         )
     if exchange.topology and not scenario.fabric.has_two_phases(split.ulysses):
         yield (
