@@ -9,11 +9,10 @@ from sglang_chunkflow.units import format_size
 
 
 def _of_memory(best: Option) -> Iterator[str]:
-    activations = best.predictor.activations
-    if best.chosen.weight_bytes + activations > best.scenario.hardware.memory_bytes:
+    if not best.predictor.fits(best.chosen.plan):
         yield (
             f"This request may run out of memory: beside the weights, its activations take up to "
-            f"{format_size(activations)}. Use more GPUs or a smaller request."
+            f"{format_size(best.predictor.activations)}. Use more GPUs or a smaller request."
         )
     if not best.chosen.plan.overlaps:
         yield "The buffers hold one block, so copies cannot overlap compute."

@@ -61,6 +61,7 @@ class Predictor:
         wanted = has_room if settings.lockstep is None else settings.lockstep
         self._lockstep = branches > 1 and wanted
         self.activations = activation_bytes(scenario.hidden_bytes, branches if wanted else 1)
+        self._room = min(self._most, free - self.activations)
         # As in the server, the estimate of activations never costs what the user asked for.
         self.budget = min(self._most, max(free - self.activations, asked))
         ranks = scenario.split.sequence
@@ -73,8 +74,7 @@ class Predictor:
 
     def fits(self, plan: Plan) -> bool:
         """The budget may count on less than the estimate of activations. This does not."""
-        free = self.scenario.hardware.memory_bytes - self.held_bytes - self.activations
-        return plan.device_bytes <= min(free, self.budget)
+        return plan.device_bytes <= self._room
 
     def _plan(self, share: float, packed_residents: bool) -> Plan:
         return plan_share(self._blocks, share, packed_residents, self._cache_bytes)
