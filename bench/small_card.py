@@ -100,7 +100,7 @@ def main(argv: list[str] | None = None) -> None:
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     case = CASES[args.model]
-    if not (args.folder / INDEX_FILE).exists():
+    if not (args.folder / INDEX_FILE).exists():  # A real checkpoint is served as it is.
         write_model(case.built_in, args.folder)
     surplus = max(0, torch.cuda.mem_get_info()[0] - CARD_GIB * GIB)
     ballast = torch.empty(surplus, dtype=torch.uint8, device="cuda")
