@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from sglang_chunkflow.environment import MEASURE
 from sglang_chunkflow.lab.server import Server
 from sglang_chunkflow.units import MIB
 
-RANK, SWITCHES = 32, 5
+RANK, SWITCHES, UNMERGES = 32, 7, 3
 ARMS = {
     "Stock offload": ["--dit-layerwise-offload", "true"],
     "ChunkFlow": ["--chunkflow"],
@@ -41,33 +42,41 @@ def write_adapter(model: Path, path: Path) -> None:
     save_file(tensors, path)
 
 
-def held_mib(server: Server) -> float:
-    """What the kernel cannot drop. Stock pins shared memory, and ChunkFlow anonymous memory."""
-    return server.host_bytes() / MIB
-
-
-def seconds(server: Server, route: str, **body: object) -> float:
-    start = time.perf_counter()
-    server.client.http.post(f"/v1/{route}", json=body).raise_for_status()
+def seconds(server: Server, adapter: Path | None) -> float:
+    """To merge an adapter, or to unmerge for `None`."""
+    start, post = time.perf_counter(), server.client.http.post
+    if adapter:
+        body = {"lora_nickname": adapter.stem, "lora_path": str(adapter), "merge_mode": "merge"}
+        post("/v1/set_lora", json=body).raise_for_status()
+    else:
+        post("/v1/unmerge_lora_weights", json={}).raise_for_status()
+    server.client.stats()  # The first rank has answered, and this waits for the others.
     return time.perf_counter() - start
 
 
-def measure(server: Server, adapters: list[Path]) -> str:
-    before = held_mib(server)
-    first, *switches = (
-        seconds(
-            server, "set_lora", lora_nickname=path.stem, lora_path=str(path), merge_mode="merge"
-        )
-        for path in (adapters[turn % 2] for turn in range(1 + SWITCHES))
-    )
-    after, unmerge = held_mib(server), seconds(server, "unmerge_lora_weights")
-    switch = f"{statistics.median(switches):.2f} ({min(switches):.2f}-{max(switches):.2f})"
-    times = f"{first:.2f} | {switch} | {unmerge:.2f}"
-    return f"{times} | {before:.0f} | {after:.0f}"
+def summary(times: list[float]) -> str:
+    spread = f" ({min(times):.2f}-{max(times):.2f})" if len(times) > 1 else ""
+    return f"{statistics.median(times):.2f}{spread}"
+
+
+def measure(servers: dict[str, Server], adapters: list[Path]) -> list[str]:
+    """The servers take each call in turn, so that a busy moment on the host slows them all."""
+    calls = [("first", adapters[0])]
+    calls += [("switch", adapters[turn % 2]) for turn in range(1, 1 + SWITCHES)]
+    calls += [("unmerge", None), ("again", adapters[0])] * UNMERGES
+    times = {name: defaultdict(list) for name in servers}
+    before = {name: server.host_bytes() for name, server in servers.items()}
+    for kind, adapter in calls:
+        for name, server in servers.items():
+            times[name][kind].append(seconds(server, adapter))
+    rows = []
+    for name, server in servers.items():
+        memory = (f"{nbytes / MIB:,.0f}" for nbytes in (before[name], server.host_bytes()))
+        rows.append(" | ".join([name, *map(summary, times[name].values()), *memory]))
+    return rows
 
 
 def main(model: str, *flags: str) -> None:
-    print("| | First merge, s | Switch, s | Unmerge, s | Host MiB before | Host MiB merged |")
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         adapters = [Path(folder, f"{name}.safetensors") for name in "ab"]
@@ -80,8 +89,10 @@ def main(model: str, *flags: str) -> None:
             servers[name] = stack.enter_context(server)
         for server in servers.values():
             server.wait_ready()
-        for name, server in servers.items():
-            print(f"| {name} | {measure(server, adapters)} |", flush=True)
+            server.client.stats()
+        print("| | First merge s | Switch s | Unmerge s | Merge again s | Host MiB | Once merged |")
+        for row in measure(servers, adapters):
+            print(f"| {row} |")
 
 
 if __name__ == "__main__":

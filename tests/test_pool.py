@@ -1,27 +1,24 @@
 """One host copy among real processes."""
 
-import fcntl
 import gc
 import os
 import random
 import stat
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-import toy
 from ranks import on_ranks, pool_files
 from test_host_faults import from_checkpoint, leave_host_memory
 
 from sglang_chunkflow.device import numa
-from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.engine import pinning
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.streaming import pool as pools
 from sglang_chunkflow.streaming.peers import gather_objects
 from sglang_chunkflow.streaming.pool import HostPool, digest_of
-from sglang_chunkflow.units import GIB, KIB
+from sglang_chunkflow.units import GIB, KIB, MIB
 
 SIZE = 64 * KIB
 gather = partial(gather_objects, group=None)
@@ -31,9 +28,9 @@ def files():
     return pool_files([os.getpid()])
 
 
-def share(pool, value):
+def share(pool, value, replaced=None):
     private = torch.full((SIZE,), value, dtype=torch.uint8)
-    shared = pool.share(private, digest_of(private))
+    shared = pool.share(private, replaced)
     assert torch.equal(shared.buffer, private)
     return shared
 
@@ -79,9 +76,12 @@ def outlive(rank, size):
     held = share(pool, 1)
     dist.barrier()
     if rank == 0:
-        fcntl.flock(pool._lock, fcntl.LOCK_EX)
+        pool.locks = [pool._roster.lock_home(), pool._roster.lock_machine()]
+        for lock in pool.locks:
+            lock.__enter__()
+        outlive.pool = pool
         return None
-    while pool._members[0].lock.exists():
+    while pool._roster.members[0].board.exists():
         pass
     return share(pool, 2).buffer.sum().item(), held.buffer.sum().item()
 
@@ -90,17 +90,30 @@ def test_a_rank_that_ends_with_the_lock_blocks_nobody_and_takes_no_bytes_along()
     assert on_ranks(2, outlive)[1] == (2 * SIZE, SIZE)
 
 
-def test_a_half_written_file_is_not_trusted():
+def test_a_half_written_file_is_not_trusted(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
     pool = HostPool("0", lambda own: [own])
-    private = torch.ones(SIZE, dtype=torch.uint8)
-    broken = pools._create(pools._Entry("0", digest_of(private), SIZE, True), private * 0)
-    assert share(pool, 1).buffer.all() and not broken.any()
+    held = share(pool, 2, share(pool, 1))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(torch.Tensor, "copy_", lambda target, _: fail(target[:9].zero_()))
+        share(pool, 3, held)
+    assert held.buffer.eq(2).all() and share(pool, 1) and share(pool, 3)
+
+
+def test_a_digest_covers_every_byte_in_order_on_any_number_of_threads(monkeypatch):
+    first = torch.zeros(16 * MIB + 1, dtype=torch.uint8)
+    first[0] = 1
+    buffers = [first, first[:-1], first.roll(8 * MIB), first.roll(-1)]
+    digests = list(map(digest_of, buffers))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
+    assert len(set(digests)) == 4 and digests == list(map(digest_of, buffers))
 
 
 def test_ranks_that_cannot_see_each_other_say_so(caplog):
     def with_strangers(own):
-        hidden = pools._Member(own.machine, own.lock, "another name")
-        return [own, hidden, pools._Member("another machine", own.lock, own.lock_name)]
+        return [own, replace(own, name="another name"), replace(own, machine="another machine")]
 
     assert HostPool("0", with_strangers).ranks == 1
     assert "cannot share its host copy with 1 of" in caplog.text
@@ -117,7 +130,9 @@ def pin(rank, size, values):
     dist.barrier()
     pinning.share_budget(pool, budget)
     dist.barrier()
-    return sum(shared.may_pin for shared in held), budget.available_bytes - budget.reserve_bytes
+    return sum(
+        shared.file.label.may_pin for shared in held
+    ), budget.available_bytes - budget.reserve_bytes
 
 
 def test_ranks_share_one_pin_budget():
@@ -157,55 +172,3 @@ def test_the_pool_counts_against_a_containers_limit(container, tmp_path):
 def test_a_pool_that_would_outgrow_its_container_is_refused(container):
     with pytest.raises(ChunkFlowError, match="the container's limit"):
         container(spare=GIB).pair()
-
-
-def update(rank, size, pack):
-    def weights(seed):
-        values = torch.randn(3, 128, 128, generator=torch.Generator().manual_seed(seed)).bfloat16()
-        return dict(zip("qku", [*values[:2].clone(), values[2].clone()], strict=True))
-
-    def holds(expected):
-        return all(torch.equal(v, expected[name]) for name, v in block.tensors().items())
-
-    def copies():
-        gc.collect()
-        return len(set().union(*gather(set(files()))))
-
-    old, new = weights(0), weights(1)
-    parameters = {name: toy.parameter(value) for name, value in weights(0).items()}
-    block = toy.host(parameters, CpuDevice(), pack=pack, pool=HostPool("0", gather))
-    block.tensors()["u"].zero_()
-    assert copies() == 1 and holds(old)
-    for first in range(size):
-        if rank == first:
-            block.update(new)
-        assert copies() == (2, 1)[first] and holds(new if rank <= first else old)
-    # As a merged adapter would: `q` is fused with `k`, and only `q` is put back.
-    base = block.snapshot("q")
-    block.update(old)
-    assert copies() == 2
-    block.update({"q": base})
-    del base
-    assert copies() == 1 and holds({**old, "q": new["q"]})
-
-
-@pytest.mark.parametrize("pack", [True, False])
-def test_an_update_changes_only_its_own_rank_and_is_then_shared_again(pack):
-    assert on_ranks(2, update, pack) == [None, None]
-
-
-def test_adapters_on_ever_more_layers_keep_one_old_copy_and_stay_pinned():
-    gc.collect()
-    pool, names = HostPool("0", lambda own: [own]), "qkud"
-    old = {name: torch.randn(128, 128).bfloat16() for name in names}
-    room = pool.held_bytes() + 1.5 * sum(value.nbytes for value in old.values())
-    pool.may_pin = lambda nbytes: nbytes <= room
-    parameters = {name: toy.parameter(value.clone()) for name, value in old.items()}
-    block, bases, before = toy.host(parameters, CpuDevice(), pool=pool), {}, len(files()) - 1
-    for name in names:
-        bases[name] = block.snapshot(name)
-        block.update({merged: torch.randn(128, 128).bfloat16() for merged in bases})
-        assert block.pinned and len(files()) - before == 2
-    block.update(bases)
-    assert len(files()) - before == 1
-    assert all(torch.equal(value, old[name]) for name, value in block.tensors().items())

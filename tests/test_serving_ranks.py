@@ -15,6 +15,7 @@ from servers import environment, latents_with, model_flags, running, two_request
 from test_serving_changes import adapter, weights_of
 
 from sglang_chunkflow.lab.models.write import write_model
+from sglang_chunkflow.streaming.pool import SPARES
 
 pytestmark = [pytest.mark.server, pytest.mark.thorough, pytest.mark.xdist_group("ranks")]
 
@@ -46,8 +47,10 @@ def follow(server, family, folder):
                 observe(stage, replace(first, steps=8), **fields)
         post("/update_weights_from_disk", model_path=str(folder), target_modules=["transformer"])
         observe("updated")
-        post("/v1/set_lora", lora_nickname="a", lora_path=str(folder.with_name("a.safetensors")))
-        observe("merged")
+        for name, stage in (("a", "merged"), ("b", "switched")):
+            path = folder.with_name(f"{name}.safetensors")
+            post("/v1/set_lora", lora_nickname=name, lora_path=str(path), merge_mode="merge")
+            observe(stage)
         post("/v1/unmerge_lora_weights")
         observe("unmerged")
     return seen
@@ -76,7 +79,10 @@ def kill_launcher(server):
 def served(request, tiny_model, tmp_path_factory):
     (family, size, share), folder = request.param, tmp_path_factory.mktemp("ranks")
     write_model("wan-tiny", folder / "other", seed=1)
-    save_file(adapter(weights_of(folder / "other"), 1, "to_"), folder / "a.safetensors")
+    for seed, name in enumerate("ab", 1):
+        save_file(
+            adapter(weights_of(folder / "other"), seed, "to_"), folder / f"{name}.safetensors"
+        )
     flags = [*model_flags(tiny_model(family)), f"--num-gpus={size}", f"--ulysses-degree={size}"]
     variables = environment(ranks=size)
     ours = ["--chunkflow", "--chunkflow-shard=ON", "--chunkflow-yield=on"]
@@ -112,7 +118,7 @@ def test_every_stage_is_sharded_under_one_plan_and_the_warm_gate_needs_no_watchd
 def test_the_warm_gate_needs_no_watchdog_when_a_cache_skips_blocks(served, cache):
     if cache not in served.ours:
         pytest.skip("only Wan is served with caches")
-    stages = cache, f"{cache} again", "merged", "unmerged"
+    stages = cache, f"{cache} again", "switched", "unmerged"
     for cold, warm, before, plain in zip(*(served.ours[s].ranks for s in stages), strict=True):
         assert warm.gate_escapes == cold.gate_escapes
         # Eight steps that skipped nothing would pause four times as often as two.
@@ -133,7 +139,11 @@ def test_the_ranks_hold_one_packed_copy_between_them(served):
         rank = stage.ranks[0]
         assert rank.shared_host_bytes == rank.pinned_bytes < 0.72 * rank.raw_host_bytes
         # A merged adapter keeps the weights that it replaced, also once.
-        assert stage.held == pytest.approx((1 + (name == "merged")) * rank.host_bytes, rel=0.01)
+        copies = 2 if name in ("merged", "switched", "unmerged") else 1
+        if copies == 1 and name != "updated":
+            assert stage.held == pytest.approx(rank.host_bytes, rel=0.01)
+        spares = SPARES / sum(entry.blocks for entry in rank.block_lists)
+        assert 0.99 * copies <= stage.held / rank.host_bytes <= 1.04 * (copies + spares)
 
 
 def test_nothing_is_left_after_kill_9(served):

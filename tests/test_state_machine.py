@@ -11,6 +11,7 @@ from test_updates import scattered, update
 
 from sglang_chunkflow.planning.residency import plan_share
 from sglang_chunkflow.streaming import relay
+from sglang_chunkflow.streaming.pool import HostPool
 from sglang_chunkflow.units import GIB, KIB
 
 NAMES = ("transformer", "transformer_2")
@@ -107,8 +108,12 @@ EVENTS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_life(worker, pipeline, files, monkeypatch, tmp_path, seed):  # noqa: F811
+    from sglang_chunkflow.engine import siblings
+
+    if seed >= 12:
+        monkeypatch.setattr(siblings, "host_pool", lambda: HostPool("0", lambda own: [own]))
     rng = random.Random(seed)
     settings = {"pack": seed % 4 < 3, "lockstep": seed % 2 == 0}
     rank = worker(seed, resident=(0.0, 0.4, None)[seed % 3], **settings)

@@ -140,6 +140,9 @@ class CpuDevice:
         self._random.choices(self._streams, weights)[0].queue.popleft().run()
         return True
 
+    def upload(self, source: torch.Tensor) -> torch.Tensor:
+        return source.clone()
+
     def pin(self, buffer: torch.Tensor) -> bool:
         return True  # No DMA engine reads the buffer, so there is nothing to lock.
 

@@ -2,6 +2,7 @@
 
 import mmap
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -19,6 +20,28 @@ def host_buffer(nbytes: int) -> torch.Tensor:
     with suppress(OSError):  # Huge pages fill and pin faster, where the kernel has them.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def touched_buffer(nbytes: int) -> torch.Tensor:
+    """For pinning at once: torch's threads fault pages in faster than the driver's one."""
+    return host_buffer(nbytes).zero_()
+
+
+class Draft:
+    """A pinned buffer to put one block after another together in. It starts with any bytes."""
+
+    def __init__(self) -> None:
+        self._buffer: torch.Tensor | None = None
+
+    def take(self, nbytes: int, slack: int, pin: Callable[[torch.Tensor], bool]) -> torch.Tensor:
+        if self._buffer is None or self._buffer.nbytes < nbytes:
+            self.free()
+            self._buffer = touched_buffer(nbytes + slack)
+            pin(self._buffer)
+        return self._buffer[:nbytes]
+
+    def free(self) -> None:
+        self._buffer = None
 
 
 def link_bandwidth(device: Device, probe_bytes: int = 256 * MIB) -> float | None:

@@ -61,6 +61,9 @@ class Device(Protocol):
     def unpack(self, packed: torch.Tensor, layout: Layout | None, out: torch.Tensor) -> None:
         """Restore device bytes on the current stream. Without a layout they are just copied."""
 
+    def upload(self, source: torch.Tensor) -> torch.Tensor:
+        """A copy on the device of flat host bytes, pinned or not. They are read when it returns."""
+
     def pin(self, buffer: torch.Tensor) -> bool:
         """Page-lock a host buffer while that tensor lives. False if the host refuses."""
 

@@ -8,6 +8,7 @@ import torch
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 from tqdm import tqdm
 
+from sglang_chunkflow.device.host_memory import Draft
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.engine import pinning
 from sglang_chunkflow.engine.rank import current_rank
@@ -35,12 +36,10 @@ def host_blocks(
     pool = rank.pool if rank else None
     pin = partial(pinning.pin, device, pin_budget, pool)
     pinning.share_budget(pool, pin_budget)
+    host = partial(HostBlock, pack=pack, pin=pin, cacheable=cacheable, pool=pool, draft=Draft())
     doing = "ChunkFlow is packing" if pack else "ChunkFlow is copying"
     for parameters in tqdm(blocks, desc=doing, unit="block", mininterval=1):
-        mapped = _left_in_files(parameters, is_mapped, pool)
-        block = HostBlock(
-            parameters, device, pack=pack, pin=pin, cacheable=cacheable, mapped=mapped, pool=pool
-        )
+        block = host(parameters, device, mapped=_left_in_files(parameters, is_mapped, pool))
         for parameter in parameters.values():
             # Tells SGLang's kernel caches not to hold on to this weight's memory.
             vars(parameter)["_sglang_layerwise_offloaded"] = True

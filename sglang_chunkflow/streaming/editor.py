@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sglang_chunkflow.device.host_memory import Draft
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.streaming.binding import bind, unbind
 from sglang_chunkflow.streaming.host_store import Value
@@ -27,6 +28,7 @@ class Editor:
         self._device, self._make_room = device, make_room
         self._waiting: dict[int, dict[str, Value]] = {}
         self._filling: int | None = None
+        self._draft = Draft()
         for number, block in enumerate(model.blocks):
             for weight in block.weights:
                 vars(weight.parameter)[_PLACE] = Place(self, number, weight.name)
@@ -68,6 +70,7 @@ class Editor:
         """What fails here goes on waiting, so that no run can start without it."""
         for block in list(self._waiting):
             self._commit(block)
+        self._draft.free()
 
     def update(self, block: int, values: Mapping[str, torch.Tensor]) -> None:
         """At once, for values that the caller keeps."""
@@ -98,7 +101,7 @@ class Editor:
 
     def _commit(self, block: int) -> None:
         if block in self._waiting:
-            self.model.update(block, self._waiting[block])
+            self.model.update(block, self._waiting[block], self._draft)
             del self._waiting[block]
         if block == self._filling:
             self._filling = None

@@ -8,11 +8,12 @@ from itertools import accumulate
 import torch
 
 from sglang_chunkflow.device import packing
-from sglang_chunkflow.device.host_memory import host_buffer
+from sglang_chunkflow.device.host_memory import Draft, host_buffer, touched_buffer
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.planning.residency import BundleSize
 from sglang_chunkflow.streaming.bundles import ALIGNMENT, Bundle, bundle
 from sglang_chunkflow.streaming.pool import HostPool, digest_of
+from sglang_chunkflow.streaming.pool_file import Lease
 from sglang_chunkflow.streaming.relay import mark_pinned
 from sglang_chunkflow.streaming.stored import Stored, assemble, encode
 from sglang_chunkflow.units import MIB
@@ -23,6 +24,8 @@ _SMALL_BYTES, _SMALL_SHARE = MIB, 0.01
 _LEAST_SAVING = 0.05
 # Room for an updated bundle to pack a little worse next time, without a new buffer to pin.
 _SLACK = 0.01
+# A shared buffer goes on to hold other blocks, which differ more.
+_SHARED_SLACK = 0.03
 
 # A weight's new value, or an earlier one that `snapshot` set aside.
 Value = torch.Tensor | Stored
@@ -35,7 +38,7 @@ class HostBlock:
 
     `cacheable` names the parameters that a full cache makes idle. Those in `mapped` lie in a
     file's mapping, and are read from there until they are updated. With a `pool`, other ranks may
-    hold the same buffer, so an update makes a new one.
+    hold the same buffer, so an update moves to another, by way of a `draft`.
     """
 
     def __init__(
@@ -48,8 +51,10 @@ class HostBlock:
         cacheable: Collection[str] = (),
         mapped: Collection[str] = (),
         pool: HostPool | None = None,
+        draft: Draft | None = None,
     ) -> None:
         self._pool, self._digest, self.pinned = pool, "", False
+        self._lease: Lease | None = None
         self._kept: Callable[[], torch.Tensor | None] = lambda: None
         self._kept_digest = ""
         self._bundles = bundle(parameters)
@@ -69,7 +74,7 @@ class HostBlock:
             if sum(s.bundle.nbytes - s.nbytes for s in packed) < _LEAST_SAVING * self.raw_bytes:
                 contents = [parameters if c in packed else c for c in contents]
                 self._pack = False
-            self._lay_out(contents, self._mapped, roomy=())
+            self._lay_out(contents, self._mapped, draft=draft)
 
     @property
     def sizes(self) -> tuple[BundleSize, ...]:
@@ -81,7 +86,7 @@ class HostBlock:
 
     @property
     def is_shared(self) -> bool:
-        return self._pool is not None and self.nbytes > 0
+        return self._lease is not None
 
     @property
     def digest(self) -> str:
@@ -117,7 +122,7 @@ class HostBlock:
         # On the heap, it would keep the merge's temporaries around it from being given back.
         return replace(stored, source=host_buffer(stored.nbytes).copy_(stored.held), offset=0)
 
-    def update(self, values: Mapping[str, Value]) -> None:
+    def update(self, values: Mapping[str, Value], draft: Draft | None = None) -> None:
         """No copy may be reading the block. Its sizes change with how well the values pack."""
         with torch.inference_mode(False):
             touched = sorted({self._index[name] for name in values})
@@ -131,24 +136,24 @@ class HostBlock:
                     self.stored[index] = self._put(index, content, old.source, old.offset)
             else:
                 contents = [new.get(index, stored) for index, stored in enumerate(self.stored)]
-                self._lay_out(contents, self._mapped - new.keys(), roomy=() if self._pool else new)
+                self._lay_out(contents, self._mapped - new.keys(), new, draft)
 
     def unpack(self) -> None:
         """Hold the block raw from now on."""
         self._pack = False
         with torch.inference_mode(False):
             raw = [Stored(s.bundle, s.raw_on_host()) for s in self.stored]
-            self._lay_out([*raw], self._mapped, roomy=())
+            self._lay_out([*raw], self._mapped)
 
     def _keep_buffer(self) -> torch.Tensor | None:
-        """A shared buffer never changes, so snapshots can point into it, without pinning it.
+        """A shared buffer stays as it is while it is held, so snapshots can point into it.
 
         Only into one at a time, or each new adapter would keep another copy of the block.
         """
-        if not self.is_shared:
+        if self._lease is None:
             return None
         if (kept := self._kept()) is None:
-            kept = self.buffer.detach()
+            kept = self._lease.keep()
             self._kept, self._kept_digest = weakref.ref(kept), self.digest
         return kept if self._kept_digest == self.digest else None
 
@@ -192,28 +197,46 @@ class HostBlock:
     def _is_cacheable(self, entry: Bundle) -> bool:
         return all(weight.name in self._cacheable for weight in entry.weights)
 
-    def _lay_out(self, contents: list[_Content], mapped: set[int], roomy: Collection[int]) -> None:
-        """Fill a new buffer with all that does not stay in its mapping."""
+    def _lay_out(
+        self,
+        contents: list[_Content],
+        mapped: set[int],
+        updated: Collection[int] = (),
+        draft: Draft | None = None,
+    ) -> None:
+        """Fill another buffer with all that does not stay in its mapping."""
         rooms = [0 if i in mapped else self._size(i, c) for i, c in enumerate(contents)]
-        for index in roomy:
-            slack = -(-int(_SLACK * rooms[index]) // ALIGNMENT) * ALIGNMENT
-            rooms[index] = min(rooms[index] + slack, self._bundles[index].nbytes)
-        *offsets, nbytes = accumulate(rooms, initial=0)
-        buffer = host_buffer(nbytes)
-        # Pinned first, so that packed bytes come back at the link's speed.
-        pinned, digest = not (self._pool and nbytes) and self._pin(buffer), ""
-        stored = [
+        if self._pool and any(rooms):
+            nbytes, draft = sum(rooms), draft or Draft()
+            slack = min(int(_SHARED_SLACK * nbytes), self.raw_bytes - nbytes) if updated else 0
+            private = draft.take(nbytes, slack, self._pin)
+            for content, room in zip(contents, private.split(rooms), strict=True):
+                if not isinstance(content, Stored):
+                    room.zero_()  # Ranks match whole buffers, so the padding must be equal too.
+            stored = self._fill(private, rooms, contents, mapped)
+            self._lease = lease = self._pool.share(private, self._lease, slack)
+            buffer, digest, pinned = lease.buffer, lease.digest, lease.file.pin(self._pin)
+            stored = [replace(s, source=buffer) if s.source is private else s for s in stored]
+        else:
+            for index in updated:
+                slack = -(-int(_SLACK * rooms[index]) // ALIGNMENT) * ALIGNMENT
+                rooms[index] = min(rooms[index] + slack, self._bundles[index].nbytes)
+            buffer = (touched_buffer if updated else host_buffer)(sum(rooms))
+            # Pinned first, so that packed bytes come back at the link's speed.
+            digest, pinned = "", self._pin(buffer)
+            stored = self._fill(buffer, rooms, contents, mapped)
+        if pinned:
+            mark_pinned(buffer)
+        self.stored, self.buffer, self.nbytes, self.pinned = stored, buffer, sum(rooms), pinned
+        self._rooms, self._mapped, self._digest = rooms, mapped, digest
+
+    def _fill(
+        self, buffer: torch.Tensor, rooms: list[int], contents: list[_Content], mapped: set[int]
+    ) -> list[Stored]:
+        *offsets, _ = accumulate(rooms, initial=0)
+        return [
             replace(content, cacheable=self._is_cacheable(content.bundle))
             if index in mapped and isinstance(content, Stored)
             else self._put(index, content, buffer, offset)
             for index, (content, offset) in enumerate(zip(contents, offsets, strict=True))
         ]
-        if self._pool and nbytes:
-            private, digest = buffer, digest_of(buffer)
-            buffer, may_pin = self._pool.share(private, digest, frees_pinned=self.pinned)
-            pinned = may_pin and self._pin(buffer)
-            stored = [replace(s, source=buffer) if s.source is private else s for s in stored]
-        if pinned:
-            mark_pinned(buffer)
-        self.stored, self.buffer, self.nbytes, self.pinned = stored, buffer, nbytes, pinned
-        self._rooms, self._mapped, self._digest = rooms, mapped, digest

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 
+from sglang_chunkflow.device.host_memory import Draft
 from sglang_chunkflow.planning.residency import BlockSizes, HashedSizes, Plan, is_packed
 from sglang_chunkflow.streaming.block_cache import BlockCache
 from sglang_chunkflow.streaming.host_store import HostBlock, Value
@@ -119,9 +120,9 @@ class StreamedModel:
         else:
             self.residents.trim_to(plan)
 
-    def update(self, block: int, values: Mapping[str, Value]) -> None:
+    def update(self, block: int, values: Mapping[str, Value], draft: Draft | None = None) -> None:
         self._forget()
-        self.blocks[block].update(values)
+        self.blocks[block].update(values, draft)
         self.sizes = self._read_sizes()
         self._relay_unpinned()
 

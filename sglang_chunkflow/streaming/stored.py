@@ -42,9 +42,9 @@ class Stored:
     def raw_on(self, device: Device) -> torch.Tensor:
         """Always a copy."""
         if self.layout is None:
-            return self.held.to(device.torch_device, copy=True)
+            return device.upload(self.held)
         raw = torch.empty(self.bundle.nbytes, dtype=torch.uint8, device=device.torch_device)
-        device.unpack(self.held.to(device.torch_device), self.layout, raw)
+        device.unpack(device.upload(self.held), self.layout, raw)
         device.current_stream().synchronize()
         return raw
 
@@ -53,7 +53,7 @@ class Stored:
         weight = self.bundle.weight(name)
         if self.layout is None:
             own = self.held.narrow(0, weight.offset, weight.nbytes)
-            return weight.view(own.to(device.torch_device, copy=True), -weight.offset)
+            return weight.view(device.upload(own), -weight.offset)
         return weight.view(self.raw_on(device), 0)
 
 

@@ -1,0 +1,25 @@
+"""Host bytes on their way to the device for an update."""
+
+import pytest
+import torch
+
+from sglang_chunkflow.device.host_memory import host_buffer
+from sglang_chunkflow.units import MIB
+
+
+@pytest.mark.parametrize("memory", ["pinned", "pageable", "nothing can be pinned"])
+def test_an_upload_is_a_whole_copy_at_any_size(make_device, memory):
+    device, source = make_device(), host_buffer(41 * MIB)
+    if memory == "pinned":
+        assert device.pin(source)
+    elif memory != "pageable":
+        device.pin = lambda _: False
+    for seed, nbytes in enumerate([0, 1, 8 * MIB, 8 * MIB + 1, 16 * MIB, 40 * MIB + 3]):
+        part = source[5 : 5 + nbytes].random_(generator=torch.Generator().manual_seed(seed))
+        expected = part.clone()
+        if device.torch_device.type == "cuda":
+            torch.cuda._sleep(50_000_000)  # The copies queue up behind it.
+        with torch.inference_mode(seed % 2 == 1):
+            uploaded = device.upload(part)
+        part.zero_()
+        assert uploaded.device == device.torch_device and torch.equal(uploaded.cpu(), expected)
