@@ -50,7 +50,8 @@ def seconds(server: Server, adapter: Path | None) -> float:
         post("/v1/set_lora", json=body).raise_for_status()
     else:
         post("/v1/unmerge_lora_weights", json={}).raise_for_status()
-    server.client.stats()  # The first rank has answered, and this waits for the others.
+    # Only the first rank has answered. It takes no further request until the others are done.
+    server.client.http.get("/v1/list_loras").raise_for_status()
     return time.perf_counter() - start
 
 
@@ -89,7 +90,6 @@ def main(model: str, *flags: str) -> None:
             servers[name] = stack.enter_context(server)
         for server in servers.values():
             server.wait_ready()
-            server.client.stats()
         print("| | First merge s | Switch s | Unmerge s | Merge again s | Host MiB | Once merged |")
         for row in measure(servers, adapters):
             print(f"| {row} |")

@@ -173,6 +173,29 @@ def test_updates_without_an_adapter_keep_one_copy_and_the_spares():
     assert model.is_at(4)
 
 
+@pytest.mark.parametrize("pack", [True, False])
+def test_unmerging_copies_nothing_unless_another_weight_has_changed(pack):
+    model = Model(HostPool("0", lambda own: [own]), pack)
+    block, base = model.blocks[0], weights(0)
+    bases = {name: block.snapshot(name) for name in "qku"}
+    untouched = model.draft.take(block.nbytes, 0, model.pin)
+    for changed in ({}, {"bias": weights(2)["bias"]}):
+        block.update({name: weights(1)[name] for name in bases} | changed)
+        untouched.fill_(7)
+        block.update(bases, model.draft)
+        assert block.pinned and holds(block, base | changed)
+        assert untouched.eq(7).all() == (not changed)
+
+
+def test_a_block_that_is_raw_by_now_does_not_go_back_to_its_packed_base():
+    model = Model(HostPool("0", lambda own: [own]), pack=True)
+    block = model.blocks[0]
+    base = block.snapshot("bias")
+    block.unpack()
+    block.update({"bias": base})
+    assert block.nbytes == block.raw_bytes and holds(block, weights(0))
+
+
 def test_what_the_draft_held_before_does_not_reach_the_digest():
     model = Model(HostPool("0", lambda own: [own]), pack=True)
     block, digest = model.blocks[0], model.blocks[0].digest

@@ -1,6 +1,5 @@
 """One block's weights in host memory, packed where that pays, and laid out for copying."""
 
-import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from itertools import accumulate
@@ -16,6 +15,7 @@ from sglang_chunkflow.streaming.pool import HostPool, digest_of
 from sglang_chunkflow.streaming.pool_file import Lease
 from sglang_chunkflow.streaming.relay import mark_pinned
 from sglang_chunkflow.streaming.stored import Stored, assemble, encode
+from sglang_chunkflow.streaming.tenancy import Tenancy
 from sglang_chunkflow.units import MIB
 
 # Each packed bundle costs a kernel launch, which biases and norms would not repay.
@@ -53,10 +53,7 @@ class HostBlock:
         pool: HostPool | None = None,
         draft: Draft | None = None,
     ) -> None:
-        self._pool, self._digest, self.pinned = pool, "", False
-        self._lease: Lease | None = None
-        self._kept: Callable[[], torch.Tensor | None] = lambda: None
-        self._kept_digest = ""
+        self._tenancy, self._digest = Tenancy(pool) if pool else None, ""
         self._bundles = bundle(parameters)
         self.weights = [weight for entry in self._bundles for weight in entry.weights]
         self.raw_bytes = sum(entry.nbytes for entry in self._bundles)
@@ -86,7 +83,7 @@ class HostBlock:
 
     @property
     def is_shared(self) -> bool:
-        return self._lease is not None
+        return self._tenancy is not None and self.nbytes > 0
 
     @property
     def digest(self) -> str:
@@ -113,7 +110,7 @@ class HostBlock:
         stored = self.holder(name)
         if self._index[name] in self._mapped:
             return stored
-        if (kept := self._keep_buffer()) is not None:
+        if self._tenancy and (kept := self._tenancy.keep()) is not None:
             return replace(stored, source=kept)
         if len(stored.bundle.weights) > 1:
             alone = stored.bundle.only(name)
@@ -129,7 +126,7 @@ class HostBlock:
             # All that can run out of device memory comes before the first write.
             new = {index: self._updated(index, values) for index in touched}
             fits = all(self._size(i, content) <= self._rooms[i] for i, content in new.items())
-            if fits and not self._pool:
+            if fits and not self._tenancy:
                 self._digest = ""
                 for index, content in new.items():
                     old = self.stored[index]
@@ -144,18 +141,6 @@ class HostBlock:
         with torch.inference_mode(False):
             raw = [Stored(s.bundle, s.raw_on_host()) for s in self.stored]
             self._lay_out([*raw], self._mapped)
-
-    def _keep_buffer(self) -> torch.Tensor | None:
-        """A shared buffer stays as it is while it is held, so snapshots can point into it.
-
-        Only into one at a time, or each new adapter would keep another copy of the block.
-        """
-        if self._lease is None:
-            return None
-        if (kept := self._kept()) is None:
-            kept = self._lease.keep()
-            self._kept, self._kept_digest = weakref.ref(kept), self.digest
-        return kept if self._kept_digest == self.digest else None
 
     def _may_pack(self, entry: Bundle) -> bool:
         is_small = entry.nbytes < min(_SMALL_BYTES, _SMALL_SHARE * self.raw_bytes)
@@ -184,14 +169,17 @@ class HostBlock:
     def _size(self, index: int, content: _Content) -> int:
         return content.nbytes if isinstance(content, Stored) else self._bundles[index].nbytes
 
-    def _put(self, index: int, content: _Content, buffer: torch.Tensor, offset: int) -> Stored:
+    def _place(self, index: int, content: _Content, buffer: torch.Tensor, offset: int) -> Stored:
         entry = self._bundles[index]
         layout = content.layout if isinstance(content, Stored) else None
-        stored = Stored(entry, buffer, offset, layout, self._is_cacheable(entry))
+        return Stored(entry, buffer, offset, layout, self._is_cacheable(entry))
+
+    def _put(self, index: int, content: _Content, buffer: torch.Tensor, offset: int) -> Stored:
+        stored = self._place(index, content, buffer, offset)
         if isinstance(content, Stored):
             stored.held.copy_(content.held)
         else:
-            entry.write(content, stored.held)
+            stored.bundle.write(content, stored.held)
         return stored
 
     def _is_cacheable(self, entry: Bundle) -> bool:
@@ -206,17 +194,9 @@ class HostBlock:
     ) -> None:
         """Fill another buffer with all that does not stay in its mapping."""
         rooms = [0 if i in mapped else self._size(i, c) for i, c in enumerate(contents)]
-        if self._pool and any(rooms):
-            nbytes, draft = sum(rooms), draft or Draft()
-            slack = min(int(_SHARED_SLACK * nbytes), self.raw_bytes - nbytes) if updated else 0
-            private = draft.take(nbytes, slack, self._pin)
-            for content, room in zip(contents, private.split(rooms), strict=True):
-                if not isinstance(content, Stored):
-                    room.zero_()  # Ranks match whole buffers, so the padding must be equal too.
-            stored = self._fill(private, rooms, contents, mapped)
-            self._lease = lease = self._pool.share(private, self._lease, slack)
+        if self._tenancy and any(rooms):
+            lease = self._share(self._tenancy, contents, rooms, mapped, updated, draft or Draft())
             buffer, digest, pinned = lease.buffer, lease.digest, lease.file.pin(self._pin)
-            stored = [replace(s, source=buffer) if s.source is private else s for s in stored]
         else:
             for index in updated:
                 slack = -(-int(_SLACK * rooms[index]) // ALIGNMENT) * ALIGNMENT
@@ -224,19 +204,45 @@ class HostBlock:
             buffer = (touched_buffer if updated else host_buffer)(sum(rooms))
             # Pinned first, so that packed bytes come back at the link's speed.
             digest, pinned = "", self._pin(buffer)
-            stored = self._fill(buffer, rooms, contents, mapped)
+            self._fill(buffer, contents, rooms, mapped)
         if pinned:
             mark_pinned(buffer)
-        self.stored, self.buffer, self.nbytes, self.pinned = stored, buffer, sum(rooms), pinned
-        self._rooms, self._mapped, self._digest = rooms, mapped, digest
-
-    def _fill(
-        self, buffer: torch.Tensor, rooms: list[int], contents: list[_Content], mapped: set[int]
-    ) -> list[Stored]:
-        *offsets, _ = accumulate(rooms, initial=0)
-        return [
+        *offsets, nbytes = accumulate(rooms, initial=0)
+        self.stored = [
             replace(content, cacheable=self._is_cacheable(content.bundle))
             if index in mapped and isinstance(content, Stored)
-            else self._put(index, content, buffer, offset)
+            else self._place(index, content, buffer, offset)
             for index, (content, offset) in enumerate(zip(contents, offsets, strict=True))
         ]
+        self.buffer, self.nbytes, self.pinned = buffer, nbytes, pinned
+        self._rooms, self._mapped, self._digest = rooms, mapped, digest
+
+    def _share(
+        self,
+        tenancy: Tenancy,
+        contents: list[_Content],
+        rooms: list[int],
+        mapped: set[int],
+        updated: Collection[int],
+        draft: Draft,
+    ) -> Lease:
+        changed = updated or range(len(contents))
+        sources = {i: getattr(contents[i], "source", None) for i in changed}
+        if lease := tenancy.move_back(sources):
+            return lease
+        nbytes = sum(rooms)
+        slack = min(int(_SHARED_SLACK * nbytes), self.raw_bytes - nbytes) if updated else 0
+        private = draft.take(nbytes, slack, self._pin)
+        for content, room in zip(contents, private.split(rooms), strict=True):
+            if not isinstance(content, Stored):
+                room.zero_()  # Ranks match whole buffers, so the padding must be equal too.
+        self._fill(private, contents, rooms, mapped)
+        return tenancy.move_to(private, slack, sources)
+
+    def _fill(
+        self, buffer: torch.Tensor, contents: list[_Content], rooms: list[int], mapped: set[int]
+    ) -> None:
+        *offsets, _ = accumulate(rooms, initial=0)
+        for index, offset in enumerate(offsets):
+            if index not in mapped:
+                self._put(index, contents[index], buffer, offset)

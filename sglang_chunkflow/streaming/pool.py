@@ -63,11 +63,21 @@ class HostPool:
                 file = self._spare(private.nbytes, was_pinned, list(uses.values()))
                 file = file or self._create(private.nbytes + slack, was_pinned)
                 file.pages[: private.nbytes].copy_(private)
-            lease = Lease(file, private.nbytes, digest, streams=True)
-            leases = (each for held in self._files.values() for each in held.leases)
-            self._roster.post({x.file.label.token: x.digest for x in leases if x is not replaced})
-        if replaced:
-            self._retire(replaced)
+            lease = self._lease(file, private.nbytes, digest, replaced)
+        self._retire(replaced)
+        return lease
+
+    def share_again(self, held: Lease, replaced: Lease | None) -> Lease:
+        """Like `share`, for bytes that this rank has a lease on."""
+        with self._roster.lock_home():
+            lease = self._lease(held.file, held.buffer.nbytes, held.digest, replaced)
+        self._retire(replaced)
+        return lease
+
+    def _lease(self, file: PoolFile, nbytes: int, digest: str, replaced: Lease | None) -> Lease:
+        lease = Lease(file, nbytes, digest, streams=True)
+        leases = (each for held in self._files.values() for each in held.leases)
+        self._roster.post({x.file.label.token: x.digest for x in leases if x is not replaced})
         return lease
 
     def _find(self, digest: str, uses: dict[Member, Uses | None]) -> PoolFile | None:
@@ -101,7 +111,9 @@ class HostPool:
         self._files[file.label.token] = file
         return file
 
-    def _retire(self, lease: Lease) -> None:
+    def _retire(self, lease: Lease | None) -> None:
+        if lease is None:
+            return
         lease.end()
         files = list(self._files.values())
         # An unmerged block shares a file with its base, and the next merge will need its own again.

@@ -116,11 +116,5 @@ class Lease:
         self.buffer = file.pages[:nbytes]
         file.leases.add(self)
 
-    def keep(self) -> torch.Tensor:
-        """The same bytes, which stay as they are for as long as that very tensor lives."""
-        kept = self.buffer.detach()
-        vars(kept)["_chunkflow_lease"] = Lease(self.file, kept.nbytes, self.digest, streams=False)
-        return kept
-
     def end(self) -> None:
         self.file.leases.discard(self)
