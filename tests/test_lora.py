@@ -107,6 +107,7 @@ def from_tensors(tensors):
 @pytest.mark.parametrize("pooled", [False, True], ids=["private", "pooled"])
 def test_set_switch_merge_and_unmerge(pair, files, monkeypatch, settings, pooled):
     from sglang_chunkflow.engine import siblings
+    from sglang_chunkflow.engine.block_hooks import hooks_of
 
     if pooled:
         monkeypatch.setattr(siblings, "host_pool", lambda: HostPool("0", lambda own: [own]))
@@ -127,6 +128,7 @@ def test_set_switch_merge_and_unmerge(pair, files, monkeypatch, settings, pooled
     assert both(lambda p: p.deactivate_lora_weights()) == base
     stats = made.rank.stats()
     assert stats.shared_host_bytes == pooled * stats.host_bytes
+    assert hooks_of(made.ours.modules["transformer"]).editor._draft._buffer is None
 
 
 @each_setting

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import stat
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +32,9 @@ def files():
 def share(pool, value, replaced=None):
     private = torch.full((SIZE,), value, dtype=torch.uint8)
     shared = pool.share(private, replaced)
-    assert torch.equal(shared.buffer, private)
+    assert torch.equal(shared, private)
+    if replaced is not None:
+        pool.release(replaced)
     return shared
 
 
@@ -83,7 +86,7 @@ def outlive(rank, size):
         return None
     while pool._roster.members[0].board.exists():
         pass
-    return share(pool, 2).buffer.sum().item(), held.buffer.sum().item()
+    return share(pool, 2).sum().item(), held.sum().item()
 
 
 def test_a_rank_that_ends_with_the_lock_blocks_nobody_and_takes_no_bytes_along():
@@ -99,7 +102,7 @@ def test_a_half_written_file_is_not_trusted(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(torch.Tensor, "copy_", lambda target, _: fail(target[:9].zero_()))
         share(pool, 3, held)
-    assert held.buffer.eq(2).all() and share(pool, 1) and share(pool, 3)
+    assert held.eq(2).all() and share(pool, 1).eq(1).all() and share(pool, 3).eq(3).all()
 
 
 def test_a_digest_covers_every_byte_in_order_on_any_number_of_threads(monkeypatch):
@@ -123,22 +126,42 @@ class Budget:
     available_bytes, reserve_bytes, committed_bytes = 12 * SIZE, 2 * SIZE, 0
 
 
-def pin(rank, size, values):
-    pool, budget = HostPool("0", gather), Budget()
+def pin(rank, size, values, homes="00"):
+    pool, budget = HostPool(homes[rank], gather), Budget()
     pinning.share_budget(pool, budget)
+    may_pin = pool.may_pin
+    pool.may_pin = lambda nbytes: time.sleep(0.05) or may_pin(nbytes)  # Time for a race.
+    dist.barrier()
     held = [share(pool, value) for value in values[rank]]
     dist.barrier()
     pinning.share_budget(pool, budget)
     dist.barrier()
-    return sum(
-        shared.file.label.may_pin for shared in held
-    ), budget.available_bytes - budget.reserve_bytes
+    pinned = sum(pool.pin(shared, lambda _: True) for shared in held)
+    return pinned, budget.available_bytes - budget.reserve_bytes
 
 
 def test_ranks_share_one_pin_budget():
     assert on_ranks(2, pin, [range(8)] * 2) == [(8, SIZE)] * 2
     assert on_ranks(2, pin, [range(14)] * 2) == [(10, 0)] * 2
     assert sum(pinned for pinned, _ in on_ranks(2, pin, [range(8), range(8, 16)])) == 10
+
+
+def test_ranks_of_different_homes_do_not_both_take_the_last_of_the_budget():
+    assert sum(pinned for pinned, _ in on_ranks(3, pin, [range(5)] * 3, "012")) == 10
+
+
+def test_encoders_cannot_pin_what_the_pool_has_grown_by():
+    gc.collect()
+    pool, budget = HostPool("0", lambda own: [own]), Budget()
+    budget.available_bytes += pool.held_bytes(only_pinned=True)
+    held = [share(pool, value) for value in range(6)]
+    pinning.share_budget(pool, budget)
+    left, merged = [], []
+    for value, base in enumerate(held, 6):
+        merged.append(pool.share(torch.full_like(base, value), base))
+        left.append((budget.available_bytes - budget.reserve_bytes) // SIZE)
+    # Past the budget the bases are unpinned.
+    assert left == [3, 2, 1, 0, 4, 4]
 
 
 @pytest.fixture

@@ -47,8 +47,8 @@ def inode(block):
 class Model:
     """Blocks in a pool, with SGLang's order of calls for an adapter."""
 
-    def __init__(self, pool, pack):
-        self.pinned, self.draft = [], Draft()
+    def __init__(self, pool, pack, most_pins=99):
+        self.pinned, self.draft, self.most_pins = [], Draft(), most_pins
         self.blocks = [
             HostBlock(
                 {name: toy.parameter(value) for name, value in weights(number).items()},
@@ -63,8 +63,14 @@ class Model:
         self.bases = {}
 
     def pin(self, buffer):
+        if self.pins >= self.most_pins:
+            return False
         self.pinned.append(weakref.ref(buffer))
         return True
+
+    @property
+    def pins(self):
+        return sum(buffer() is not None for buffer in self.pinned)
 
     def set(self, number, adapter):
         """Adapter 0 is the base."""
@@ -204,18 +210,75 @@ def test_what_the_draft_held_before_does_not_reach_the_digest():
     assert block.digest == digest
 
 
-@pytest.mark.parametrize(("room", "pinned"), [(1.05, BLOCKS), (3, 2 * BLOCKS + 1)])
-def test_bases_and_spares_stay_pinned_only_within_the_budget(room, pinned):
-    gc.collect()
-    pool = HostPool("0", lambda own: [own])
-    before, model = pool.held_bytes(), Model(pool, pack=False)
-    budget = before + room * (pool.held_bytes() - before)
-    pool.may_pin = lambda nbytes: nbytes <= budget
+def within_budget(rank, size, copies):
+    pool = HostPool("0", gather)
+    model = Model(pool, pack=False)
+    dist.barrier()
+    pool.may_pin = lambda nbytes: nbytes <= copies * BLOCKS * model.blocks[0].nbytes
+    for adapter in (1, 2, 0, 3):
+        for number in range(BLOCKS):
+            for turn in range(size):  # So the second rank never makes a file.
+                if rank == turn:
+                    model.set(number, adapter)
+                dist.barrier()
+    model.draft.free()
+    return model.pins
+
+
+@pytest.mark.parametrize(("copies", "pins"), [(1.05, BLOCKS), (3, 2 * BLOCKS + 1)])
+def test_bases_and_spares_stay_pinned_only_within_the_budget(copies, pins):
+    assert on_ranks(2, within_budget, copies) == [pins] * 2
+
+
+def test_bases_give_up_their_pins_when_the_host_refuses_more():
+    model = Model(HostPool("0", lambda own: [own]), pack=False, most_pins=BLOCKS + 3)
     for adapter in (1, 2, 0, 3):
         model.set_all(adapter)
-        assert model.is_at(adapter)
+        assert all(block.pinned for block in model.blocks)
+
+
+@pytest.mark.parametrize("pinned", [0, 2])
+def test_a_model_that_is_pinned_in_part_stays_so(pinned):
+    gc.collect()
+    pool = HostPool("0", lambda own: [own])
+    one = HostBlock({n: toy.parameter(v) for n, v in weights(0).items()}, CpuDevice()).nbytes
+    budget = pool.held_bytes(only_pinned=True) + pinned * one
+    pool.may_pin = lambda nbytes: nbytes <= budget
+    model = Model(pool, pack=False)
     model.draft.free()
-    assert sum(buffer() is not None for buffer in model.pinned) == pinned
+    for seed in range(BLOCKS, 4 * BLOCKS):
+        model.blocks[seed % BLOCKS].update(weights(seed))
+        assert [block.pinned for block in model.blocks] == [n < pinned for n in range(BLOCKS)]
+        assert model.pins == pinned
+    assert pinned or not model.pinned
+
+
+def test_a_block_keeps_its_bytes_and_its_pin_when_its_twin_changes():
+    pool = HostPool("0", lambda own: [own])
+    model = Model(pool, pack=False)
+    first, twin, *_ = model.blocks
+    pool.may_pin = lambda _: False
+    twin.update(weights(0))
+    for seed in (7, 8, 9):
+        twin.update(weights(seed))
+    pinned = {buffer.data_ptr() for ref in model.pinned if (buffer := ref()) is not None}
+    assert holds(first, weights(0)) and first.buffer.data_ptr() in pinned
+
+
+@pytest.mark.parametrize("failing", ["share", "pin", "release"])
+def test_a_failed_update_leaves_the_block_whole(monkeypatch, failing):
+    def fail(*arguments):
+        original(*arguments)
+        raise MemoryError
+
+    pool = HostPool("0", lambda own: [own])
+    model, original = Model(pool, pack=False), getattr(pool, failing)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(pool, failing, fail)
+        model.blocks[0].update(weights(BLOCKS))
+    for seed in range(2 * BLOCKS, 3 * BLOCKS):
+        model.blocks[1].update(weights(seed))
+        assert holds(model.blocks[0], weights(BLOCKS if failing == "release" else 0))
 
 
 @pytest.mark.parametrize("trouble", ["hidden", "unreadable"])
@@ -226,7 +289,7 @@ def test_no_file_is_written_again_while_a_sibling_may_be_using_it_unseen(trouble
         pool._roster.neighbours.append(replace(pool._roster.members[0], name="another"))
     first = share(pool, 1)
     share(pool, 3, share(pool, 2, first))
-    assert first.buffer.eq(1).all()
+    assert first.eq(1).all() and not (hidden and pool._spares)
 
 
 def test_adapters_on_ever_more_layers_keep_one_old_copy_and_stay_pinned():

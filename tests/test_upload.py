@@ -23,3 +23,17 @@ def test_an_upload_is_a_whole_copy_at_any_size(make_device, memory):
             uploaded = device.upload(part)
         part.zero_()
         assert uploaded.device == device.torch_device and torch.equal(uploaded.cpu(), expected)
+
+
+@pytest.mark.gpu
+def test_an_upload_does_not_overwrite_the_last_piece_of_the_one_before(monkeypatch):
+    from sglang_chunkflow.device.cuda import CudaDevice
+
+    def then_dawdle(stream):
+        synchronize(stream)
+        torch.cuda._sleep(50_000_000)
+
+    device, synchronize = CudaDevice(), torch.cuda.Stream.synchronize
+    monkeypatch.setattr(torch.cuda.Stream, "synchronize", then_dawdle)
+    uploads = [device.upload(host_buffer(24 * MIB).fill_(value)) for value in (1, 2)]
+    assert [upload.unique().tolist() for upload in uploads] == [[1], [2]]

@@ -158,9 +158,10 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
                     f"{value.dtype} of shape {tuple(value.shape)}."
                 )
             by_block[block][stored] = value
-        editor = self._hooks.editor
-        for block, values in by_block.items():
-            editor.update(editor.model.blocks.index(self._blocks[block]), values)
+        if by_block:
+            editor = self._hooks.editor
+            number_of = editor.model.blocks.index
+            editor.update({number_of(self._blocks[b]): values for b, values in by_block.items()})
         return set(names)
 
     # The schedule decides when blocks come and go, so these three hints have nothing to add.

@@ -28,6 +28,15 @@ def share_budget(pool: HostPool | None, budget: Any | None) -> None:
         return
     reserve = vars(budget).setdefault("_chunkflow_reserve", budget.reserve_bytes)
     total, ranks = budget.available_bytes - reserve, pool.ranks
-    pool.may_pin = lambda nbytes: nbytes + ranks * budget.committed_bytes <= total
-    own = max(0, total - pool.held_bytes(only_pinned=True)) // ranks
-    budget.reserve_bytes = budget.available_bytes - own
+    streamed = pool.held_bytes(only_pinned=True)
+
+    def may_pin(nbytes: int) -> bool:
+        return nbytes + ranks * budget.committed_bytes <= total
+
+    def book(nbytes: int) -> None:
+        # Past the budget, the pool unpins the bases and spares that it has grown by.
+        own = max(0, total - (nbytes if may_pin(nbytes) else streamed)) // ranks
+        budget.reserve_bytes = budget.available_bytes - own
+
+    pool.may_pin, pool.on_growth = may_pin, book
+    book(streamed)

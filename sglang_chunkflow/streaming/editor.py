@@ -72,11 +72,11 @@ class Editor:
             self._commit(block)
         self._draft.free()
 
-    def update(self, block: int, values: Mapping[str, torch.Tensor]) -> None:
+    def update(self, by_block: Mapping[int, Mapping[str, torch.Tensor]]) -> None:
         """At once, for values that the caller keeps."""
         self._make_room()
         self.commit()
-        self.model.update(block, values)
+        self._update(by_block)
 
     def load(self) -> None:
         """Put every weight on the device, or none."""
@@ -94,10 +94,15 @@ class Editor:
 
     def unload(self) -> None:
         """Back to the host, with whatever was written to the parameters meanwhile."""
-        for number, block in enumerate(self.model.blocks):
-            self.model.update(number, {weight.name: weight.parameter for weight in block.weights})
+        blocks = enumerate(self.model.blocks)
+        self._update({n: {w.name: w.parameter for w in block.weights} for n, block in blocks})
         self._unbind()
         self.is_loaded = False
+
+    def _update(self, by_block: Mapping[int, Mapping[str, torch.Tensor]]) -> None:
+        draft = Draft()
+        for block, values in by_block.items():
+            self.model.update(block, values, draft)
 
     def _commit(self, block: int) -> None:
         if block in self._waiting:

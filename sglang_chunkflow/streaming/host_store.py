@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from itertools import accumulate
 
 import torch
 
@@ -10,9 +9,10 @@ from sglang_chunkflow.device import packing
 from sglang_chunkflow.device.host_memory import Draft, host_buffer, touched_buffer
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.planning.residency import BundleSize
-from sglang_chunkflow.streaming.bundles import ALIGNMENT, Bundle, bundle
+from sglang_chunkflow.streaming.arrangement import Arrangement, Content, overwrite, size_of
+from sglang_chunkflow.streaming.bundles import Bundle, bundle
 from sglang_chunkflow.streaming.pool import HostPool, digest_of
-from sglang_chunkflow.streaming.pool_file import Lease
+from sglang_chunkflow.streaming.pool_file import lease_of
 from sglang_chunkflow.streaming.relay import mark_pinned
 from sglang_chunkflow.streaming.stored import Stored, assemble, encode
 from sglang_chunkflow.streaming.tenancy import Tenancy
@@ -22,15 +22,11 @@ from sglang_chunkflow.units import MIB
 _SMALL_BYTES, _SMALL_SHARE = MIB, 0.01
 # Beside a packed bundle, raw ones cost a copy on the device, as in a block that is mostly FP8.
 _LEAST_SAVING = 0.05
-# Room for an updated bundle to pack a little worse next time, without a new buffer to pin.
-_SLACK = 0.01
-# A shared buffer goes on to hold other blocks, which differ more.
+# A shared buffer goes on to hold other blocks, which may pack a little worse.
 _SHARED_SLACK = 0.03
 
 # A weight's new value, or an earlier one that `snapshot` set aside.
 Value = torch.Tensor | Stored
-# What to put in a bundle's place: bytes that are ready, or tensors to write there raw.
-_Content = Stored | Mapping[str, torch.Tensor]
 
 
 class HostBlock:
@@ -54,6 +50,7 @@ class HostBlock:
         draft: Draft | None = None,
     ) -> None:
         self._tenancy, self._digest = Tenancy(pool) if pool else None, ""
+        self.nbytes = 0
         self._bundles = bundle(parameters)
         self.weights = [weight for entry in self._bundles for weight in entry.weights]
         self.raw_bytes = sum(entry.nbytes for entry in self._bundles)
@@ -61,7 +58,7 @@ class HostBlock:
         self._index = {w.name: i for i, entry in enumerate(self._bundles) for w in entry.weights}
         self._mapped = {i for i, entry in enumerate(self._bundles) if entry.lies_in(mapped)}
         with torch.inference_mode(False):
-            contents: list[_Content] = [
+            contents: list[Content] = [
                 Stored(entry, entry.own_bytes())
                 if index in self._mapped
                 else self._encode(entry, parameters)
@@ -110,7 +107,7 @@ class HostBlock:
         stored = self.holder(name)
         if self._index[name] in self._mapped:
             return stored
-        if self._tenancy and (kept := self._tenancy.keep()) is not None:
+        if self._tenancy and self.nbytes and (kept := self._tenancy.keep(self.buffer)) is not None:
             return replace(stored, source=kept)
         if len(stored.bundle.weights) > 1:
             alone = stored.bundle.only(name)
@@ -125,12 +122,11 @@ class HostBlock:
             touched = sorted({self._index[name] for name in values})
             # All that can run out of device memory comes before the first write.
             new = {index: self._updated(index, values) for index in touched}
-            fits = all(self._size(i, content) <= self._rooms[i] for i, content in new.items())
+            fits = all(size_of(self._bundles[i], c) <= self._rooms[i] for i, c in new.items())
             if fits and not self._tenancy:
                 self._digest = ""
                 for index, content in new.items():
-                    old = self.stored[index]
-                    self.stored[index] = self._put(index, content, old.source, old.offset)
+                    self.stored[index] = overwrite(self.stored[index], content)
             else:
                 contents = [new.get(index, stored) for index, stored in enumerate(self.stored)]
                 self._lay_out(contents, self._mapped - new.keys(), new, draft)
@@ -146,12 +142,12 @@ class HostBlock:
         is_small = entry.nbytes < min(_SMALL_BYTES, _SMALL_SHARE * self.raw_bytes)
         return self._pack and not is_small and entry.weights[0].dtype in packing.FORMATS
 
-    def _encode(self, entry: Bundle, values: Mapping[str, torch.Tensor]) -> _Content:
+    def _encode(self, entry: Bundle, values: Mapping[str, torch.Tensor]) -> Content:
         if not self._may_pack(entry):
             return values
         return encode(entry, assemble(entry, values, self._device)) or values
 
-    def _updated(self, index: int, values: Mapping[str, Value]) -> _Content:
+    def _updated(self, index: int, values: Mapping[str, Value]) -> Content:
         entry, device, old = self._bundles[index], self._device, self.stored[index]
         own = {w.name: values[w.name] for w in entry.weights if w.name in values}
         first = next(iter(own.values()))
@@ -166,83 +162,41 @@ class HostBlock:
         entry.write(new, raw)
         return (self._may_pack(entry) and encode(entry, raw)) or Stored(entry, raw)
 
-    def _size(self, index: int, content: _Content) -> int:
-        return content.nbytes if isinstance(content, Stored) else self._bundles[index].nbytes
-
-    def _place(self, index: int, content: _Content, buffer: torch.Tensor, offset: int) -> Stored:
-        entry = self._bundles[index]
-        layout = content.layout if isinstance(content, Stored) else None
-        return Stored(entry, buffer, offset, layout, self._is_cacheable(entry))
-
-    def _put(self, index: int, content: _Content, buffer: torch.Tensor, offset: int) -> Stored:
-        stored = self._place(index, content, buffer, offset)
-        if isinstance(content, Stored):
-            stored.held.copy_(content.held)
-        else:
-            stored.bundle.write(content, stored.held)
-        return stored
-
-    def _is_cacheable(self, entry: Bundle) -> bool:
-        return all(weight.name in self._cacheable for weight in entry.weights)
-
     def _lay_out(
         self,
-        contents: list[_Content],
+        contents: list[Content],
         mapped: set[int],
         updated: Collection[int] = (),
         draft: Draft | None = None,
     ) -> None:
-        """Fill another buffer with all that does not stay in its mapping."""
-        rooms = [0 if i in mapped else self._size(i, c) for i, c in enumerate(contents)]
-        if self._tenancy and any(rooms):
-            lease = self._share(self._tenancy, contents, rooms, mapped, updated, draft or Draft())
-            buffer, digest, pinned = lease.buffer, lease.digest, lease.file.pin(self._pin)
-        else:
-            for index in updated:
-                slack = -(-int(_SLACK * rooms[index]) // ALIGNMENT) * ALIGNMENT
-                rooms[index] = min(rooms[index] + slack, self._bundles[index].nbytes)
-            buffer = (touched_buffer if updated else host_buffer)(sum(rooms))
-            # Pinned first, so that packed bytes come back at the link's speed.
-            digest, pinned = "", self._pin(buffer)
-            self._fill(buffer, contents, rooms, mapped)
+        """Move to another buffer, with all that does not stay in its mapping."""
+        new = Arrangement(self._bundles, contents, mapped, self._cacheable)
+        if self._tenancy and new.nbytes:
+            return self._move_in_pool(self._tenancy, new, updated, draft or Draft())
+        new.widen(updated)
+        buffer = (touched_buffer if updated else host_buffer)(new.nbytes)
+        pinned = self._pin(buffer)  # First, so that packed bytes come back at the link's speed.
+        new.fill(buffer)
+        self._use(buffer, new, pinned, digest="")
+
+    def _move_in_pool(
+        self, tenancy: Tenancy, new: Arrangement, updated: Collection[int], draft: Draft
+    ) -> None:
+        pool, old, nbytes = tenancy.pool, self.buffer if self.is_shared else None, new.nbytes
+        changed = updated or range(len(new.contents))
+        sources = {index: getattr(new.contents[index], "source", None) for index in changed}
+        if (buffer := tenancy.begin_move(sources)) is None:
+            slack = min(int(_SHARED_SLACK * nbytes), self.raw_bytes - nbytes) if updated else 0
+            private = draft.take(
+                nbytes, slack, lambda own: pool.has_room_for_drafts(own.nbytes) and self._pin(own)
+            )
+            new.fill(private, is_dirty=True)
+            buffer = pool.share(private, old, slack)
+        self._use(buffer, new, pool.pin(buffer, self._pin), lease_of(buffer).digest)
+        tenancy.end_move(sources, old)
+
+    def _use(self, buffer: torch.Tensor, new: Arrangement, pinned: bool, digest: str) -> None:
         if pinned:
             mark_pinned(buffer)
-        *offsets, nbytes = accumulate(rooms, initial=0)
-        self.stored = [
-            replace(content, cacheable=self._is_cacheable(content.bundle))
-            if index in mapped and isinstance(content, Stored)
-            else self._place(index, content, buffer, offset)
-            for index, (content, offset) in enumerate(zip(contents, offsets, strict=True))
-        ]
-        self.buffer, self.nbytes, self.pinned = buffer, nbytes, pinned
-        self._rooms, self._mapped, self._digest = rooms, mapped, digest
-
-    def _share(
-        self,
-        tenancy: Tenancy,
-        contents: list[_Content],
-        rooms: list[int],
-        mapped: set[int],
-        updated: Collection[int],
-        draft: Draft,
-    ) -> Lease:
-        changed = updated or range(len(contents))
-        sources = {i: getattr(contents[i], "source", None) for i in changed}
-        if lease := tenancy.move_back(sources):
-            return lease
-        nbytes = sum(rooms)
-        slack = min(int(_SHARED_SLACK * nbytes), self.raw_bytes - nbytes) if updated else 0
-        private = draft.take(nbytes, slack, self._pin)
-        for content, room in zip(contents, private.split(rooms), strict=True):
-            if not isinstance(content, Stored):
-                room.zero_()  # Ranks match whole buffers, so the padding must be equal too.
-        self._fill(private, contents, rooms, mapped)
-        return tenancy.move_to(private, slack, sources)
-
-    def _fill(
-        self, buffer: torch.Tensor, contents: list[_Content], rooms: list[int], mapped: set[int]
-    ) -> None:
-        *offsets, _ = accumulate(rooms, initial=0)
-        for index, offset in enumerate(offsets):
-            if index not in mapped:
-                self._put(index, contents[index], buffer, offset)
+        self.stored, self.buffer, self.nbytes = new.places(buffer), buffer, new.nbytes
+        self.pinned, self._rooms, self._mapped, self._digest = pinned, new.rooms, new.mapped, digest

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import xxhash
 
-from sglang_chunkflow.streaming.pool_file import Lease, PoolFile
+from sglang_chunkflow.streaming.pool_file import PoolFile, lease_of
 from sglang_chunkflow.streaming.roster import Member, Roster, Uses
 from sglang_chunkflow.units import MIB
 
@@ -36,10 +36,12 @@ class HostPool:
     def __init__(self, home: str, gather: Callable[[Member], Sequence[Member]]) -> None:
         # Whether the machine may pin this many bytes of the pool in all.
         self.may_pin: Callable[[int], bool] = lambda _: True
+        # Hears that sum whenever this rank maps another file.
+        self.on_growth: Callable[[int], None] = lambda _: None
         self._roster = Roster(home, gather)
         self._files: weakref.WeakValueDictionary[str, PoolFile] = weakref.WeakValueDictionary()
         self._spares: list[PoolFile] = []
-        self._may_pin_all = True
+        self._is_over_budget = self._was_refused = False
 
     @property
     def ranks(self) -> int:
@@ -50,35 +52,55 @@ class HostPool:
         labels = {label for member in self._roster.members for label, _ in member.files()}
         return sum(label.capacity for label in labels if label.may_pin or not only_pinned)
 
-    def share(self, private: torch.Tensor, replaced: Lease | None = None, slack: int = 0) -> Lease:
+    def share(
+        self, private: torch.Tensor, replaces: torch.Tensor | None = None, slack: int = 0
+    ) -> torch.Tensor:
         """The same bytes, in a sibling's buffer if one has them. Never write to it.
 
-        It takes over from the lease that is `replaced`, and inherits its right to be pinned.
-        A new file gets `slack` bytes more, so that later values fit it too.
+        It may be pinned if the buffer that it `replaces` may. A new file gets `slack` bytes more,
+        so that later values fit it too.
         """
-        digest, was_pinned = digest_of(private), bool(replaced and replaced.file.label.may_pin)
+        digest = digest_of(private)
+        was_pinned = replaces is not None and lease_of(replaces).file.label.may_pin
         with self._roster.lock_home():
             uses = {member: member.uses() for member in self._roster.neighbours}
             if (file := self._find(digest, uses)) is None:
                 file = self._spare(private.nbytes, was_pinned, list(uses.values()))
                 file = file or self._create(private.nbytes + slack, was_pinned)
                 file.pages[: private.nbytes].copy_(private)
-            lease = self._lease(file, private.nbytes, digest, replaced)
-        self._retire(replaced)
-        return lease
+            buffer = file.lease(private.nbytes, digest, streams=True)
+            self._post_uses()
+        return buffer
 
-    def share_again(self, held: Lease, replaced: Lease | None) -> Lease:
-        """Like `share`, for bytes that this rank has a lease on."""
+    def pin(self, buffer: torch.Tensor, pin: Callable[[torch.Tensor], bool]) -> bool:
+        """A buffer that streams comes before bases and spares."""
+        file = lease_of(buffer).file
+        if file.label.may_pin and not file.pin(pin) and not self._was_refused:
+            self._was_refused = True
+            self._unpin_idle()
+            file.pin(pin)
+        return file.is_pinned
+
+    def has_room_for_drafts(self, nbytes: int) -> bool:
+        """Whether each rank may pin this much more."""
+        return self.may_pin(self.held_bytes(only_pinned=True) + self.ranks * nbytes)
+
+    def release(self, buffer: torch.Tensor) -> None:
+        """Never read it again."""
+        lease = lease_of(buffer)
+        lease.file.leases.discard(lease)
         with self._roster.lock_home():
-            lease = self._lease(held.file, held.buffer.nbytes, held.digest, replaced)
-        self._retire(replaced)
-        return lease
+            self._post_uses()
+        if self._roster.is_complete:
+            # An unmerged block shares its base's file, and the next merge will need its own again.
+            most = SPARES + sum(len(f.leases) - 1 for f in self._files.values() if f.leases)
+            self._spares = [f for f in (*self._spares, lease.file) if not f.leases][-most:]
+        if self._is_over_budget or self._was_refused:
+            self._unpin_idle()
 
-    def _lease(self, file: PoolFile, nbytes: int, digest: str, replaced: Lease | None) -> Lease:
-        lease = Lease(file, nbytes, digest, streams=True)
-        leases = (each for held in self._files.values() for each in held.leases)
-        self._roster.post({x.file.label.token: x.digest for x in leases if x is not replaced})
-        return lease
+    def _post_uses(self) -> None:
+        files = self._files.items()
+        self._roster.post({token: lease.digest for token, f in files for lease in f.leases})
 
     def _find(self, digest: str, uses: dict[Member, Uses | None]) -> PoolFile | None:
         """A rank lists a file only once it has filled it."""
@@ -88,13 +110,11 @@ class HostPool:
                     return file
                 for label, link in member.files():
                     if label.token == token and (file := PoolFile.adopt(label, link)):
-                        self._may_pin_all = self.may_pin(self.held_bytes(only_pinned=True))
-                        self._files[token] = file
-                        return file
+                        return self._add(file, self.held_bytes(only_pinned=True))
         return None
 
     def _spare(self, nbytes: int, may_pin: bool, uses: list[Uses | None]) -> PoolFile | None:
-        if not self._roster.is_complete or None in uses:
+        if None in uses:
             return None
         in_use = {token for listed in uses for token in listed or ()}
         for file in self._spares:
@@ -106,20 +126,17 @@ class HostPool:
 
     def _create(self, capacity: int, was_pinned: bool) -> PoolFile:
         with self._roster.lock_machine():
-            self._may_pin_all = self.may_pin(self.held_bytes(only_pinned=True) + capacity)
-            file = PoolFile.create(capacity, was_pinned or self._may_pin_all)
+            others = self.held_bytes(only_pinned=True)
+            file = PoolFile.create(capacity, was_pinned or self.may_pin(others + capacity))
+        return self._add(file, others + capacity * file.label.may_pin)
+
+    def _add(self, file: PoolFile, pinned_bytes: int) -> PoolFile:
         self._files[file.label.token] = file
+        self._is_over_budget = not self.may_pin(pinned_bytes)
+        self.on_growth(pinned_bytes)
         return file
 
-    def _retire(self, lease: Lease | None) -> None:
-        if lease is None:
-            return
-        lease.end()
-        files = list(self._files.values())
-        # An unmerged block shares a file with its base, and the next merge will need its own again.
-        most = SPARES + sum(len(file.leases) - 1 for file in files if file.leases)
-        self._spares = [file for file in (*self._spares, lease.file) if not file.leases][-most:]
-        if not self._may_pin_all:
-            for file in files:
-                if not any(each.streams for each in file.leases):
-                    file.unpin()
+    def _unpin_idle(self) -> None:
+        for file in self._files.values():
+            if not any(lease.streams for lease in file.leases):
+                file.unpin()

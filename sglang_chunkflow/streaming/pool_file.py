@@ -10,12 +10,14 @@ import secrets
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import torch
 
 _PREFIX = "chunkflow-pool"
+_LEASE = "_chunkflow_lease"
 
 
 def new_descriptor(name: str) -> int:
@@ -98,23 +100,35 @@ class PoolFile:
         with file:  # Mapping every page at once takes a third of the time that pinning would.
             return cls(label, file.fileno(), mmap.MAP_POPULATE)
 
+    def lease(self, nbytes: int, digest: str, *, streams: bool) -> torch.Tensor:
+        """The file's first bytes. The lease lasts while that very tensor lives, unless released."""
+        buffer, lease = self.pages[:nbytes], Lease(self, digest, streams)
+        vars(buffer)[_LEASE] = lease
+        self.leases.add(lease)
+        return buffer
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pinned is not None
+
     def pin(self, pin: Callable[[torch.Tensor], bool]) -> bool:
-        if self._pinned is None and self.label.may_pin:
+        if not self.is_pinned:
             alias = self.pages.detach()  # A pin lasts as long as its tensor.
             self._pinned = alias if pin(alias) else None
-        return self._pinned is not None
+        return self.is_pinned
 
     def unpin(self) -> None:
         self._pinned = None
 
 
+@dataclass(eq=False)
 class Lease:
     """While it lasts, no rank writes to the file. One that `streams` also keeps it pinned."""
 
-    def __init__(self, file: PoolFile, nbytes: int, digest: str, *, streams: bool) -> None:
-        self.file, self.digest, self.streams = file, digest, streams
-        self.buffer = file.pages[:nbytes]
-        file.leases.add(self)
+    file: PoolFile
+    digest: str
+    streams: bool
 
-    def end(self) -> None:
-        self.file.leases.discard(self)
+
+def lease_of(buffer: torch.Tensor) -> Lease:
+    return vars(buffer)[_LEASE]
