@@ -235,6 +235,7 @@ def test_bases_give_up_their_pins_when_the_host_refuses_more():
     for adapter in (1, 2, 0, 3):
         model.set_all(adapter)
         assert all(block.pinned for block in model.blocks)
+        assert model.pins == BLOCKS + 1  # And the draft.
 
 
 @pytest.mark.parametrize("pinned", [0, 2])
