@@ -305,6 +305,7 @@ def test_adapters_on_ever_more_layers_keep_one_old_copy_and_stay_pinned():
         bases[name] = block.snapshot(name)
         block.update({merged: torch.randn(128, 128).bfloat16() for merged in bases})
         # The base, the merged block, and the spare that it moves to next.
-        assert block.pinned and len(files()) - before <= 3
+        assert block.pinned and len(files()) - before == min(1 + len(bases), 3)
     block.update(bases)
+    assert len(files()) - before == 3
     assert holds(block, old)
