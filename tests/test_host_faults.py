@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from test_updates import scattered, update
 from workers import each_setting
 
+from sglang_chunkflow.device import staging
 from sglang_chunkflow.device.host_memory import host_buffer
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming import relay
@@ -19,7 +20,7 @@ from sglang_chunkflow.units import GIB, KIB
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that a toy weight takes several."""
-    monkeypatch.setattr(relay, "PIECE_BYTES", 5 * KIB)
+    monkeypatch.setattr(staging, "PIECE_BYTES", 5 * KIB)
 
 
 def warnings(caplog):

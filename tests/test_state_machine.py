@@ -9,8 +9,8 @@ from test_host_faults import from_checkpoint, leave_host_memory, refuse_pinning
 from test_lora import BLOCKS, files, pipeline  # noqa: F401
 from test_updates import scattered, update
 
+from sglang_chunkflow.device import staging
 from sglang_chunkflow.planning.residency import plan_share
-from sglang_chunkflow.streaming import relay
 from sglang_chunkflow.streaming.pool import HostPool
 from sglang_chunkflow.units import GIB, KIB
 
@@ -117,7 +117,7 @@ def test_life(worker, pipeline, files, monkeypatch, tmp_path, seed):  # noqa: F8
     rng = random.Random(seed)
     settings = {"pack": seed % 4 < 3, "lockstep": seed % 2 == 0}
     rank = worker(seed, resident=(0.0, 0.4, None)[seed % 3], **settings)
-    monkeypatch.setattr(relay, "PIECE_BYTES", 5 * KIB)
+    monkeypatch.setattr(staging, "PIECE_BYTES", 5 * KIB)
     leave_host_memory(monkeypatch, *[100 * GIB] * rng.randrange(20), 2 * GIB)
     ours = pipeline({n: from_checkpoint(rank.dit(i), tmp_path / n) for i, n in enumerate(NAMES)})
     theirs = pipeline({name: rank.dit(i).to(rank.device) for i, name in enumerate(NAMES)})

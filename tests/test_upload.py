@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import toy
 
 from sglang_chunkflow.device.host_memory import host_buffer
 from sglang_chunkflow.units import MIB
@@ -17,8 +18,7 @@ def test_an_upload_is_a_whole_copy_at_any_size(make_device, memory):
     for seed, nbytes in enumerate([0, 1, 8 * MIB, 8 * MIB + 1, 16 * MIB, 40 * MIB + 3]):
         part = source[5 : 5 + nbytes].random_(generator=torch.Generator().manual_seed(seed))
         expected = part.clone()
-        if device.torch_device.type == "cuda":
-            torch.cuda._sleep(50_000_000)  # The copies queue up behind it.
+        toy.dawdle(device, device.current_stream(), 25)  # The copies queue up behind it.
         with torch.inference_mode(seed % 2 == 1):
             uploaded = device.upload(part)
         part.zero_()

@@ -4,18 +4,15 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import cached_property
-from itertools import cycle
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
 from sglang_chunkflow.device import unpack_kernel
-from sglang_chunkflow.device.host_memory import host_buffer
 from sglang_chunkflow.device.packing import Layout
-from sglang_chunkflow.units import MIB
+from sglang_chunkflow.device.staging import PIECE_BYTES, Staging
 
-_UPLOAD_PIECE_BYTES = 8 * MIB
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _EQUAL = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ)
 _PORTABLE_AND_MAPPED = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
@@ -108,23 +105,17 @@ class CudaDevice:
 
     def upload(self, source: torch.Tensor) -> torch.Tensor:
         target = torch.empty_like(source, device=self.torch_device)
-        if source.nbytes <= _UPLOAD_PIECE_BYTES or source.is_pinned() or self._staging is None:
+        if source.nbytes <= PIECE_BYTES or source.is_pinned() or not self._staging.is_pinned:
             return target.copy_(source)
         # The driver would stage these on one thread, at a third of the speed of torch's.
-        stream, size = torch.cuda.current_stream(self.torch_device), _UPLOAD_PIECE_BYTES
-        halves = cycle(self._staging.split(size))
-        for piece, place in zip(source.split(size), target.split(size), strict=True):
-            staged = next(halves)[: len(piece)].copy_(piece)
-            stream.synchronize()  # The other half is free from here on.
-            place.copy_(staged, non_blocking=True)
+        stream = self.current_stream()
+        self._staging.copy(stream, target, 0, source, 0, source.nbytes)
         stream.synchronize()
         return target
 
     @cached_property
-    def _staging(self) -> torch.Tensor | None:
-        with torch.inference_mode(False):
-            buffer = host_buffer(2 * _UPLOAD_PIECE_BYTES)
-        return buffer if self.pin(buffer) else None
+    def _staging(self) -> Staging:
+        return Staging(self)
 
     def pin(self, buffer: torch.Tensor) -> bool:
         # In place and at the exact size: torch's pinned pool rounds up to a power of two.

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from sglang_chunkflow.device.host_memory import host_buffer
 from sglang_chunkflow.device.protocol import Device, Event, Stream, Timestamp
-from sglang_chunkflow.units import MIB, format_size
+from sglang_chunkflow.device.staging import Staging
+from sglang_chunkflow.units import format_size
 
-PIECE_BYTES = 8 * MIB
 _PINNED = "_chunkflow_pinned"
 
 
@@ -19,7 +18,7 @@ def mark_pinned(buffer: torch.Tensor) -> None:
 
 
 class Relay:
-    """Stands in for the copy stream. The host fills one half of the buffer while the other is sent.
+    """Stands in for the copy stream.
 
     `copy` holds the calling thread until the stream has caught up. A thread of its own would not,
     but the device would then wait for the GIL, which a call that waits for the device may hold.
@@ -27,15 +26,11 @@ class Relay:
 
     def __init__(self, stream: Stream, device: Device) -> None:
         self._stream = stream
-        with torch.inference_mode(False):
-            self._buffer = host_buffer(2 * PIECE_BYTES)
-        # Unpinned, the buffer would only add a copy to the one that the driver makes.
-        self.is_pinned = device.pin(self._buffer)
-        self._free_at = 0
+        self._staging = Staging(device)
 
     def describe(self, unpinned_bytes: int, mapped_bytes: int) -> str:
         """Why weights come this way, and what would mend it."""
-        way = "a small pinned buffer" if self.is_pinned else "the driver's own staging"
+        way = "a small pinned buffer" if self._staging.is_pinned else "the driver's own staging"
         parts = [f"ChunkFlow sends weights through {way}, which is slower and overlaps less."]
         if mapped_bytes:
             parts.append(
@@ -52,15 +47,9 @@ class Relay:
     def copy(
         self, target: torch.Tensor, target_at: int, source: torch.Tensor, source_at: int, size: int
     ) -> None:
-        if _PINNED in vars(source) or not self.is_pinned:
+        if _PINNED in vars(source) or not self._staging.is_pinned:
             return self._stream.copy(target, target_at, source, source_at, size)
-        for done in range(0, size, PIECE_BYTES):
-            nbytes = min(PIECE_BYTES, size - done)
-            piece = source.narrow(0, source_at + done, nbytes)
-            self._buffer.narrow(0, self._free_at, nbytes).copy_(piece)
-            self._stream.synchronize()  # The other half is free from here on.
-            self._stream.copy(target, target_at + done, self._buffer, self._free_at, nbytes)
-            self._free_at = PIECE_BYTES - self._free_at
+        self._staging.copy(self._stream, target, target_at, source, source_at, size)
 
     @property
     def key(self) -> Hashable:

@@ -71,7 +71,7 @@ def no_pinning():
     import torch
 
     from sglang_chunkflow.device.cpu import CpuDevice as Device
-    from sglang_chunkflow.streaming.relay import PIECE_BYTES
+    from sglang_chunkflow.device.staging import PIECE_BYTES
 
     if torch.cuda.is_available():
         from sglang_chunkflow.device.cuda import CudaDevice as Device
