@@ -52,12 +52,16 @@ def pipeline(monkeypatch, tmp_path):
         dit = SimpleNamespace(arch_config=SimpleNamespace(exclude_lora_layers=[], **names))
         unset = ("lora_target_modules", "lora_path", "lora_alpha", "lora_weight_name")
         defaults = dict.fromkeys(unset) | {"lora_nickname": "start", "lora_merge_mode": "auto"}
+        defaults |= {"lora_paths": None, "max_device_loras": 4, "allow_request_lora_paths": True}
+        defaults["enable_torch_compile"] = False
         config = {"pipeline_config": SimpleNamespace(dit_config=dit), "model_path": str(tmp_path)}
         return Pipeline(modules, SimpleNamespace(**defaults | arguments, **config, lora_scale=1.0))
 
     # The base class would load a checkpoint, and there is no process group here.
     monkeypatch.setattr(lora.ComposedPipelineBase, "__init__", hold)
     monkeypatch.setattr(lora.dist, "get_rank", lambda: 0)
+    alone = SimpleNamespace(rank_in_group=0)
+    monkeypatch.setattr(lora, "get_replica_group", lambda: alone, raising=False)
     monkeypatch.setenv("SGLANG_DIFFUSION_CACHE_ROOT", str(tmp_path))
     gc.freeze()  # SGLang collects garbage in most calls, which takes long with so much imported.
     with torch.compiler.set_stance("force_eager"):

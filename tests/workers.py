@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.engine import plugin, targets, versions
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.stats import RankStats
 from sglang_chunkflow.streaming.lockstep import Lockstep
@@ -150,7 +150,7 @@ class Worker:
 @pytest.fixture
 def worker(make_device, monkeypatch):
     """Takes settings, and a seed for the order of the CPU device's streams."""
-    plugin.install({**targets.SERVER, **targets.STREAMING})
+    plugin.install({**targets.SERVER, **targets.STREAMING, **versions.current().STREAMING})
     if make_device().name == "CPU":
         if torch.cuda.is_available():
             pytest.skip("SGLang takes the GPU where there is one")

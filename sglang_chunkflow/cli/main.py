@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 from sglang_chunkflow import settings
 from sglang_chunkflow.cli import ab, doctor, model, plan
-from sglang_chunkflow.engine.targets import INSTALL_SGLANG
+from sglang_chunkflow.engine.versions import INSTALL
 from sglang_chunkflow.errors import ChunkFlowError
 
 
@@ -59,7 +59,7 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     elif args.command == "plan":
         return plan.run(args)
     elif find_spec("sglang") is None:
-        raise ChunkFlowError(f"SGLang is not installed here. Run: {INSTALL_SGLANG}")
+        raise ChunkFlowError(f"SGLang is not installed here. Run: {INSTALL}")
     elif args.command == "generate":
         from sglang_chunkflow.engine.commands import generate
 

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.engine import plugin, targets, versions
 from sglang_chunkflow.exchange_settings import ExchangeSettings
 from sglang_chunkflow.settings import Settings
 
@@ -26,7 +26,7 @@ class Activation:
 
     def __post_init__(self) -> None:
         plugin.check_entry()
-        plugin.install(targets.SERVER)
+        plugin.install({**targets.SERVER, **versions.current().SERVER})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Activation, (self.settings, self.measured, self.token, self.exchange)

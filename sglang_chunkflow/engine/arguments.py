@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from sglang_chunkflow import environment
-from sglang_chunkflow.engine import plugin
+from sglang_chunkflow.engine import plugin, versions
 from sglang_chunkflow.engine.activation import ATTRIBUTE, Activation
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.errors import ChunkFlowError
@@ -91,6 +91,8 @@ def _build(arguments: Mapping[str, Any], construct: Callable[[dict[str, Any]], A
     if settings is not None or measure == "stock":
         placement.offload_dit(stock)
     server_args = construct(stock)
+    if settings is not None or exchange is not None:
+        versions.current().check_arguments(server_args)
     if settings is not None:
         refusals.check_resolved(server_args, settings)
     if exchange is not None:

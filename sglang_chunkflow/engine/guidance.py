@@ -2,15 +2,18 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from enum import Enum
 from functools import cache, partial
 from numbers import Number
 from typing import Any
 
 import torch
+from greenlet import getcurrent
 from sglang.multimodal_gen.runtime.distributed import cfg_parallel_utils, parallel_state
+from sglang.multimodal_gen.runtime.distributed.cfg_policy import CFGPolicy
 from sglang.multimodal_gen.runtime.managers import forward_context
 
 from sglang_chunkflow.engine.plugin import Original
@@ -20,7 +23,6 @@ from sglang_chunkflow.streaming.lockstep import Lockstep
 
 logger = logging.getLogger(__name__)
 
-_PASS_ARGUMENTS = ("current_model", "latent_model_input", "timestep", "target_dtype", "guidance")
 _PLAIN = (torch.Tensor, torch.dtype, torch.device, Number, str, Enum, type(None))
 _signature = cache(inspect.signature)
 
@@ -37,14 +39,40 @@ def predict_with_cfg(original: Original, stage: Any, *args: Any, **kwargs: Any) 
             return original(stage, *args, **kwargs)
 
     lockstep = Lockstep(streamer.device, _SharedState(call, branches).set_aside)
-    with streamer.guided(len(branches), lockstep):
-        outputs = iter(lockstep.run([partial(_run_pass, stage, call, b) for b in branches]))
+    predict, outputs = stage._predict_noise, {}
+
+    def record(**arguments: Any) -> Any:
+        outputs[getcurrent()] = predict(**arguments)
+        return outputs[getcurrent()]
+
+    def run_pass(branch: Any) -> Any:
+        original(stage, **_for_one_branch(call, branch))
+        return outputs.pop(getcurrent())
+
+    with streamer.guided(len(branches), lockstep), _predicting_with(stage, record):
+        ready = iter(lockstep.run([partial(run_pass, branch) for branch in branches]))
     # SGLang's own code now asks for these passes in turn, and gates and combines them as ever.
-    stage._predict_noise = lambda **_: next(outputs)
-    try:
+    with _predicting_with(stage, lambda **_: next(ready)):
         return original(stage, *args, **kwargs)
+
+
+@contextmanager
+def _predicting_with(stage: Any, predict: Callable[..., Any]) -> Iterator[None]:
+    stage._predict_noise = predict
+    try:
+        yield
     finally:
         del stage._predict_noise
+
+
+def _for_one_branch(call: Mapping[str, Any], branch: Any) -> dict[str, Any]:
+    """The arguments with which SGLang runs just this pass, here, and leaves it as it is."""
+    server_args = call["server_args"]
+    if server_args.enable_cfg_parallel:
+        server_args = copy(server_args)
+        vars(server_args)["enable_cfg_parallel"] = False
+    alone = {"cfg_policy": CFGPolicy([branch]), "cfg_gate_state": None, "server_args": server_args}
+    return {name: value for name, value in call.items() if name != "self"} | alone
 
 
 def _local_branches(call: Mapping[str, Any]) -> Sequence[Any]:
@@ -124,15 +152,6 @@ def _say_once(feature: str) -> None:
         "use %s: it may carry state from one branch to the next.",
         feature,
     )
-
-
-def _run_pass(stage: Any, call: Mapping[str, Any], branch: Any) -> Any:
-    batch = call["batch"]
-    branch.configure_batch(batch)
-    with forward_context.set_forward_context(call["timestep_index"], call["attn_metadata"], batch):
-        return stage._predict_noise(
-            **{name: call[name] for name in _PASS_ARGUMENTS}, **branch.kwargs
-        )
 
 
 class _SharedState:

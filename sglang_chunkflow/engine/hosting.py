@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from sglang_chunkflow.device.host_memory import Draft
 from sglang_chunkflow.device.protocol import Device
-from sglang_chunkflow.engine import pinning
+from sglang_chunkflow.engine import pinning, versions
 from sglang_chunkflow.engine.rank import current_rank
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.binding import unbind
@@ -49,22 +49,13 @@ def host_blocks(
     return hosted
 
 
-def _available_bytes(pool: HostPool | None) -> int:
-    # SGLang's own test counts a container's cached files as used, and the checkpoint is among them.
-    available = host_memory_budget.shared_pool_available_bytes()
-    if pool and (limit := host_memory_budget.cgroup_memory_limit_bytes(exclude_file_cache=True)):
-        # A container counts the pool among its cached files too, though it can never be dropped.
-        return min(available, limit[0] - limit[1] - pool.held_bytes())
-    return available
-
-
 def _left_in_files(
     parameters: dict[str, torch.Tensor],
     is_mapped: Callable[[torch.Tensor], bool],
     pool: HostPool | None,
 ) -> set[str]:
     """Nothing while a copy fits. After that, all that still lies in the checkpoint's mapping."""
-    available = _available_bytes(pool)
+    available = versions.current().available_host_bytes(pool.held_bytes() if pool else 0)
     nbytes = sum(parameter.nbytes for parameter in parameters.values())
     if nbytes + host_memory_budget.HOST_COPY_RESERVE_BYTES <= available:
         return set()

@@ -38,18 +38,9 @@ def is_dynamic(layer: Any) -> bool:
 def adopt(model: Any, hooks: BlockHooks) -> None:
     """Takes over the layers that `--lora-path` wrapped before the model was offloaded."""
     for layer in _layers(model):
-        if place_of(layer.weight) is None:
-            continue
-        if layer.merged:  # Its base is a tensor that nothing writes to any more.
-            layer._base_is_view = False
-        else:
-            _drop_base(layer)
+        if not layer.merged:  # The store holds the base until a merge is about to overwrite it.
+            layer.cpu_weight = None
     _note_variant(model, hooks)
-
-
-def _drop_base(layer: Any) -> None:
-    """The store holds the base until a merge is about to overwrite it."""
-    layer.cpu_weight, layer._base_is_view = None, True
 
 
 def _note_variant(model: Any, hooks: BlockHooks) -> None:
@@ -82,6 +73,15 @@ def change_adapters(original: Original, pipeline: Any, *args: Any, **kwargs: Any
         return original(pipeline, *args, **kwargs)
 
 
+def switch_dynamic_adapters(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -> None:
+    """For one request. No weight changes, so the residents stay."""
+    try:
+        original(pipeline, *args, **kwargs)
+    finally:
+        for model, hooks in _streamed(pipeline).items():
+            _note_variant(model, hooks)
+
+
 @contextmanager
 def keep_offload(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """For an adapter sent as tensors, SGLang would load the whole model onto the device."""
@@ -106,13 +106,6 @@ def wrap_layers(original: Original, pipeline: Any, model: Any, *args: Any, **kwa
         return original(pipeline, model, *args, **kwargs)
 
 
-def wrap_layer(original: Original, layer: Any, base: Any, *args: Any, **kwargs: Any) -> None:
-    if place_of(base.weight) is None:
-        return original(layer, base, *args, **kwargs)
-    original(layer, base, *args, **{**kwargs, "snapshot_base": False})
-    _drop_base(layer)
-
-
 def read_weight(original: Original, layer: Any) -> tuple[torch.Tensor, torch.device]:
     if (place := place_of(layer.weight)) is None:
         return original(layer)
@@ -124,24 +117,3 @@ def write_weight(original: Original, base: Any, weight: torch.Tensor) -> None:
     if (place := place_of(base.weight)) is None:
         return original(base, weight)
     place.write(weight)
-
-
-def keep_base(original: Original, layer: Any) -> None:
-    if (place := place_of(layer.weight)) is None:
-        return original(layer)
-    if layer._base_is_view:
-        layer.cpu_weight, layer._base_is_view = place.snapshot(), False
-
-
-def unmerge(original: Original, layer: Any) -> None:
-    if (place := place_of(layer.weight)) is None or not layer.merged:
-        return original(layer)
-    place.write(layer.cpu_weight)
-    layer.merged = False
-
-
-def commit_as_base(original: Original, layer: Any) -> None:
-    was_merged = layer.merged
-    original(layer)
-    if was_merged and place_of(layer.weight):  # What SGLang has just copied is a placeholder.
-        _drop_base(layer)

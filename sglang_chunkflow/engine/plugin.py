@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sglang_chunkflow.engine import targets
+from sglang_chunkflow.engine import targets, versions
 from sglang_chunkflow.errors import ChunkFlowError
 
 # What a hook wraps, and receives as its first argument.
@@ -27,14 +27,8 @@ def register() -> None:
 def check_entry() -> None:
     """Raise unless this process can honour our options. SGLang only logs a plugin's failures."""
     from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry
-    from sglang.version import __version__
 
-    if __version__.partition("+")[0] not in targets.SUPPORTED_SGLANG:
-        supported = ", ".join(targets.SUPPORTED_SGLANG)
-        raise ChunkFlowError(
-            f"ChunkFlow supports SGLang {supported}, and this is {__version__}. "
-            f"Run {targets.INSTALL_SGLANG}, or leave out --chunkflow."
-        )
+    versions.installed()
     for target, name in targets.ENTRY.items():
         hooks = [hook for _, hook, _ in HookRegistry._hooks.get(target, ())]
         if target not in HookRegistry._patched or _hook(name) not in hooks:
@@ -57,7 +51,7 @@ def install(table: Mapping[str, str]) -> None:
             HookRegistry._apply_target(target, [(HookType.AROUND, _hook(name), source)])
         except Exception as error:
             raise ChunkFlowError(
-                f"ChunkFlow cannot hook {target} ({error}). Reinstall SGLang "
-                f"{targets.SUPPORTED_SGLANG[-1]} unmodified, or leave out --chunkflow."
+                f"ChunkFlow cannot hook {target} ({error}). Reinstall SGLang unmodified, "
+                "or leave out --chunkflow."
             ) from error
         _installed.add(target)

@@ -29,7 +29,7 @@ _STOCK_TUNING = {
         "--chunkflow-resident spreads its share over every block.",
     ),
     "dit_layerwise_residency_lifetime": (
-        ("forward",),
+        ("forward", "stage"),
         "What --chunkflow-resident keeps stays between requests whenever there is room.",
     ),
 }

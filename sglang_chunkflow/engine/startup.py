@@ -10,7 +10,7 @@ from sglang.multimodal_gen.runtime.entrypoints.post_training.io_struct import (
 )
 from sglang.multimodal_gen.runtime.platforms import current_platform
 
-from sglang_chunkflow.engine import cpu_host, hints, plugin, stats_route, targets
+from sglang_chunkflow.engine import cpu_host, hints, plugin, stats_route, targets, versions
 from sglang_chunkflow.engine.activation import activation_of
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import Rank, current_rank, set_current_rank
@@ -32,7 +32,7 @@ def start_scheduler(
     if activation.measured:
         plugin.install(targets.MEASURE)
     if activation.settings is not None:
-        plugin.install(targets.STREAMING)
+        plugin.install({**targets.STREAMING, **versions.current().STREAMING})
 
     original(scheduler, server_args, *args, **kwargs)
 

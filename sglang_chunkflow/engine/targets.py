@@ -1,28 +1,26 @@
 """Every name that ChunkFlow hooks, and the function that wraps it.
 
 A hook takes the original first, then the original's arguments. Both sides are named by strings,
-so that reading this table imports nothing.
+so that reading this table imports nothing. Each release in `versions/` adds rows of its own.
 """
 
-SUPPORTED_SGLANG = ("0.5.23",)
-INSTALL_SGLANG = f"pip install 'sglang[diffusion]=={SUPPORTED_SGLANG[-1]}'"
-
-_RUNTIME = "sglang.multimodal_gen.runtime."
-_ARGS = _RUNTIME + "server_args.server_args.ServerArgs."
-_MEMORY = _RUNTIME + "managers.memory_managers."
-_OFFLOAD = _MEMORY + "layerwise_offload."
-_USP = _RUNTIME + "layers.usp."
-_GROUP = _RUNTIME + "distributed.group_coordinator.GroupCoordinator."
-_NORMS = _RUNTIME + "layers.layernorm."
-_PROFILER = _RUNTIME + "utils.perf_logger.StageProfiler."
-_CORE = _RUNTIME + "pipelines_core."
+RUNTIME = "sglang.multimodal_gen.runtime."
+_ARGS = RUNTIME + "server_args.server_args.ServerArgs."
+_MEMORY = RUNTIME + "managers.memory_managers."
+OFFLOAD = _MEMORY + "layerwise_offload."
+_USP = RUNTIME + "layers.usp."
+_GROUP = RUNTIME + "distributed.group_coordinator.GroupCoordinator."
+_NORMS = RUNTIME + "layers.layernorm."
+_PROFILER = RUNTIME + "utils.perf_logger.StageProfiler."
+_CORE = RUNTIME + "pipelines_core."
+DENOISING = _CORE + "stages.denoising.DenoisingStage."
 _SLEEP = _MEMORY + "memory_occupation_controller.MemoryOccupationController."
-_LORA_PIPELINE = _CORE + "lora.pipeline.LoRAPipeline."
-_LORA_LAYER = _RUNTIME + "layers.lora.linear.BaseLayerWithLoRA."
-WAN_MODULE = _RUNTIME + "models.dits.wanvideo"
-_FLUX = _RUNTIME + "models.dits.flux."
-_HUNYUAN = _RUNTIME + "models.dits.hunyuanvideo."
-_ATTENTION = _RUNTIME + "layers.attention.layer.USPAttention."
+LORA_PIPELINE = _CORE + "lora.pipeline.LoRAPipeline."
+LORA_LAYER = RUNTIME + "layers.lora.linear.BaseLayerWithLoRA."
+WAN_MODULE = RUNTIME + "models.dits.wanvideo"
+_FLUX = RUNTIME + "models.dits.flux."
+_HUNYUAN = RUNTIME + "models.dits.hunyuanvideo."
+ATTENTION = RUNTIME + "layers.attention.layer.USPAttention."
 
 # In every SGLang process. Without one of our options they change nothing.
 ENTRY = {
@@ -31,7 +29,7 @@ ENTRY = {
     _ARGS + "load_config_file": "arguments:load_config_file",
     _ARGS + "from_dict": "arguments:from_dict",
     _ARGS + "from_kwargs": "arguments:from_kwargs",
-    _RUNTIME + "managers.worker_bootstrap.ServerArgsPayload.capture": "arguments:capture",
+    RUNTIME + "managers.worker_bootstrap.ServerArgsPayload.capture": "arguments:capture",
 }
 
 COLLECTIVES = {
@@ -47,48 +45,44 @@ COLLECTIVES = {
     _GROUP + "_all_reduce_out_of_place": "collectives:group_collective",
     _GROUP + "broadcast": "collectives:group_collective",
     # It ends by making the calling stream wait for its side stream, so the pause covers both.
-    _RUNTIME + "layers.attention.turbo_layer.async_a2a_communicate": "collectives:exchange",
+    RUNTIME + "layers.attention.turbo_layer.async_a2a_communicate": "collectives:exchange",
     # Attention calls this directly to gather replicated text.
     "torch.distributed.all_gather": "collectives:exchange",
 }
 
 # In every process of a server that uses ChunkFlow or is being measured.
 SERVER = {
-    _RUNTIME + "managers.scheduler.Scheduler.__init__": "startup:start_scheduler",
-    _RUNTIME + "distributed.parallel_state.init_distributed_environment": "startup:rendezvous",
-    _RUNTIME + "entrypoints.http_server.create_app": "stats_route:create_app",
-    _OFFLOAD + "LayerwiseOffloadableModuleMixin.configure_layerwise_offload": "manager:configure",
-    _OFFLOAD + "is_offload_placeholder": "manager:is_offload_placeholder",
+    RUNTIME + "managers.scheduler.Scheduler.__init__": "startup:start_scheduler",
+    RUNTIME + "distributed.parallel_state.init_distributed_environment": "startup:rendezvous",
+    RUNTIME + "entrypoints.http_server.create_app": "stats_route:create_app",
+    OFFLOAD + "LayerwiseOffloadableModuleMixin.configure_layerwise_offload": "manager:configure",
+    OFFLOAD + "is_offload_placeholder": "manager:is_offload_placeholder",
     _PROFILER + "__enter__": "timeline:enter_profiler",
     _PROFILER + "__exit__": "timeline:exit_profiler",
-    _RUNTIME + "managers.gpu_worker.GPUWorker._execute_forward_common": "timeline:run_request",
-    _RUNTIME + "utils.perf_logger.capture_memory_snapshot": "timeline:memory_snapshot",
+    RUNTIME + "managers.gpu_worker.GPUWorker._execute_forward_common": "timeline:run_request",
+    RUNTIME + "utils.perf_logger.capture_memory_snapshot": "timeline:memory_snapshot",
     **COLLECTIVES,
 }
 
 LORA = {
-    _LORA_PIPELINE + "set_lora": "lora:change_adapters",
-    _LORA_PIPELINE + "merge_lora_weights": "lora:change_adapters",
-    _LORA_PIPELINE + "unmerge_lora_weights": "lora:change_adapters",
-    _LORA_PIPELINE + "deactivate_lora_weights": "lora:change_adapters",
-    _LORA_PIPELINE + "_temporarily_disable_offload": "lora:keep_offload",
-    _LORA_PIPELINE + "load_lora_adapter": "lora:load_adapter",
-    _LORA_PIPELINE + "convert_module_lora_layers": "lora:wrap_layers",
-    _LORA_LAYER + "__init__": "lora:wrap_layer",
-    _LORA_LAYER + "_materialized_weight_src": "lora:read_weight",
-    _LORA_LAYER + "_ensure_base_snapshot_owned": "lora:keep_base",
-    _LORA_LAYER + "unmerge_lora_weights": "lora:unmerge",
-    _LORA_LAYER + "commit_merged_as_base": "lora:commit_as_base",
-    _OFFLOAD + "write_dense_weight": "lora:write_weight",
+    LORA_PIPELINE + "set_lora": "lora:change_adapters",
+    LORA_PIPELINE + "merge_lora_weights": "lora:change_adapters",
+    LORA_PIPELINE + "unmerge_lora_weights": "lora:change_adapters",
+    LORA_PIPELINE + "deactivate_lora_weights": "lora:change_adapters",
+    LORA_PIPELINE + "_temporarily_disable_offload": "lora:keep_offload",
+    LORA_PIPELINE + "load_lora_adapter": "lora:load_adapter",
+    LORA_PIPELINE + "convert_module_lora_layers": "lora:wrap_layers",
+    LORA_LAYER + "_materialized_weight_src": "lora:read_weight",
+    OFFLOAD + "write_dense_weight": "lora:write_weight",
 }
 
 # In workers that stream.
 STREAMING = {
-    _CORE + "stages.denoising.DenoisingStage._predict_noise_with_cfg": "guidance:predict_with_cfg",
-    _RUNTIME + "loader.utils.component_residency_bytes": "manager:residency_bytes",
-    _RUNTIME + "loader.component_loaders.component_loader.WeightOverrideComponentLoader"
+    DENOISING + "_predict_noise_with_cfg": "guidance:predict_with_cfg",
+    RUNTIME + "loader.utils.component_residency_bytes": "manager:residency_bytes",
+    RUNTIME + "loader.component_loaders.component_loader.WeightOverrideComponentLoader"
     ".load_state_dict_model": "quantised:load_model",
-    _RUNTIME + "loader.fsdp_load.process_model_weights_after_loading": "quantised:finish_weights",
+    RUNTIME + "loader.fsdp_load.process_model_weights_after_loading": "quantised:finish_weights",
     **LORA,
 }
 
@@ -103,8 +97,8 @@ _STAGES = {_CORE + "stages.base.PipelineStage.__call__": "timeline:run_stage"}
 # In workers with --chunkflow-exchange.
 EXCHANGE = {
     **_STAGES,
-    _ATTENTION + "forward": "ulysses.hooks:attend",
-    _ATTENTION + "_pipelined_ulysses": "ulysses.hooks:pipeline",
+    ATTENTION + "forward": "ulysses.hooks:attend",
+    ATTENTION + "_pipelined_ulysses": "ulysses.hooks:pipeline",
     _USP + "_usp_input_all_to_all_qkv": "ulysses.hooks:exchange_inputs",
     _USP + "_usp_input_all_to_all_varlen": "ulysses.hooks:exchange_stacked_inputs",
 }
@@ -123,7 +117,7 @@ V_FIRST_HUNYUAN = {
 # In workers that are being measured.
 MEASURE = {
     **_STAGES,
-    _OFFLOAD + "LayerwiseOffloadManager.prefetch_layer": "timeline:stock_prefetch",
+    OFFLOAD + "LayerwiseOffloadManager.prefetch_layer": "timeline:stock_prefetch",
 }
 
 # In workers on a host without a GPU.

@@ -5,6 +5,7 @@ import re
 import time
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -18,6 +19,7 @@ DEFAULT_VIDEO_FRAMES = 17
 MAX_SIDE, MAX_FRAMES = 8192, 1000
 # A job is polled often enough to time it within 20 ms or 0.5%.
 _POLL_S, _POLL_SHARE = 0.02, 0.005
+_CAUSE = re.compile(r"(?:Error executing [^:\n]*|OutOfMemoryError): ([^\x1b\n]+)")
 
 
 class ServerError(Exception):
@@ -65,9 +67,16 @@ class Request:
 
 
 class Client:
-    def __init__(self, port: int) -> None:
-        # A proxy from the environment must never see loopback traffic.
-        self.http = httpx.Client(base_url=f"http://{HOST}:{port}", timeout=None, trust_env=False)
+    """A connection to one server, which takes `key` on its guarded routes and writes `log`."""
+
+    def __init__(self, port: int, key: str, log: Path) -> None:
+        self._log = log
+        self.http = httpx.Client(
+            base_url=f"http://{HOST}:{port}",
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=None,
+            trust_env=False,  # A proxy from the environment must never see loopback traffic.
+        )
 
     def close(self) -> None:
         self.http.close()
@@ -87,6 +96,17 @@ class Client:
 
     def generate(self, request: Request, **fields: object) -> bytes:
         """The image or video file. `fields` are further ones for the request's body."""
+        logged = self._log.stat().st_size
+        try:
+            return self._generate(request, fields)
+        except ServerError as error:
+            # SGLang 1.0.1 tells its clients no cause, and neither release does if a worker dies.
+            causes = _CAUSE.findall(self._log.read_bytes()[logged:].decode(errors="replace"))
+            if not causes or causes[0] in str(error):
+                raise
+            raise ServerError(f"{error}: {causes[0]}") from error
+
+    def _generate(self, request: Request, fields: dict[str, object]) -> bytes:
         shape = request.shape
         body = {
             "prompt": request.prompt,

@@ -146,7 +146,6 @@ def _run(arm: Arm, trial: Trial, log: Path) -> None:
 
 def _run_case(server: Server, request: Request, repeats: int, progress: tqdm) -> Case:
     case = Case(request)
-    logged = server.log.stat().st_size
     try:
         case.unsettled = not sampling.warm_up(
             server.client, request, lambda: progress.set_postfix_str(f"{request.shape}, tuning")
@@ -157,7 +156,5 @@ def _run_case(server: Server, request: Request, repeats: int, progress: tqdm) ->
             case.samples.append(sampling.take_sample(server, request))
             progress.update()
     except ServerError as error:
-        # When a worker dies, the reply says no more than that; its log has the cause.
-        in_log = ServerError(server.log.read_bytes()[logged:].decode(errors="replace"))
-        case.failure = Failure(str(error), error.out_of_memory or in_log.out_of_memory)
+        case.failure = Failure(str(error), error.out_of_memory)
     return case

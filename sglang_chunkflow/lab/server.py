@@ -1,8 +1,10 @@
 """A real `sglang serve` on loopback that cannot outlive this process."""
 
+import argparse
 import os
 import random
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -51,6 +53,12 @@ def _sglang_command() -> str:
     return found
 
 
+def _api_key(flags: Sequence[str]) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--api-key", nargs="?")
+    return parser.parse_known_args(flags)[0].api_key
+
+
 class Server:
     """Starts at once. Use it as a context manager, from a thread that outlives it."""
 
@@ -59,7 +67,8 @@ class Server:
     ) -> None:
         command, ports = _sglang_command(), _free_ports()
         self.log, self._first_port = log, ports[0]
-        self.client = Client(ports[0])
+        key = _api_key(flags) or secrets.token_hex(16)
+        self.client = Client(ports[0], key, log)
         self._scratch = tempfile.TemporaryDirectory(prefix="chunkflow-", ignore_cleanup_errors=True)
         ours = {
             "--host": HOST,
@@ -72,6 +81,7 @@ class Server:
         }
         arguments = ["--model-type", "diffusion", "--warmup-mode", "off", *flags]
         arguments += [f"{flag}={value}" for flag, value in ours.items()]
+        variables = {"TMPDIR": self._scratch.name, "SGLANG_ADMIN_API_KEY": key}
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [
@@ -83,7 +93,7 @@ class Server:
                     "serve",
                     *arguments,
                 ],
-                env={**os.environ, "TMPDIR": self._scratch.name, **(environment or {})},
+                env={**os.environ, **variables, **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -48,7 +48,9 @@ class Editor:
         if self.is_loaded:
             return self.read(block, name).cpu()
         self._make_room()
-        if name in self._waiting.get(block, ()):
+        if isinstance(waiting := self._waiting.get(block, {}).get(name), Stored):
+            return waiting
+        if waiting is not None:
             self._commit(block)
         return self.model.blocks[block].snapshot(name)
 

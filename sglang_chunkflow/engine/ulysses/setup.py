@@ -8,7 +8,7 @@ from typing import Any
 from sglang.multimodal_gen.runtime.distributed import parallel_state
 
 from sglang_chunkflow.device.nvml import Nvml
-from sglang_chunkflow.engine import plugin, targets, weight_sizes
+from sglang_chunkflow.engine import plugin, targets, versions, weight_sizes
 from sglang_chunkflow.engine.rank import Rank
 from sglang_chunkflow.engine.ulysses import families
 from sglang_chunkflow.engine.ulysses.limits import refuse
@@ -49,7 +49,7 @@ def open_session(
         refuse(f"this pipeline, which has no DiT among {', '.join(modules)}", "Leave it out.")
     layers = {layer: dit for dit in dits for layer in families.attention_layers(dit)}
     session = Session(rank, settings, transport, layers, apply_unquantized_linear)
-    plugin.install(targets.EXCHANGE)
+    plugin.install({**targets.EXCHANGE, **versions.current().EXCHANGE})
     for dit in dits if session.sends_early else ():
         plugin.install(families.family_of(dit).v_first_hooks)
     return session

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sglang_chunkflow.engine import versions
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.ulysses.session import early_session
 
@@ -19,7 +20,7 @@ def project(original: Original, block: Any, x: torch.Tensor) -> tuple[torch.Tens
     if session is None:
         return original(block, x)
     send = partial(session.send_early, block.attn1)
-    fused = block._fused_qkv(x.device)
+    fused = block._fused_qkv(x.device) if versions.current().may_fuse_qkv() else None
     if fused is None:
         send(value := block.to_v(x)[0])
         return block.to_q(x)[0], block.to_k(x)[0], value

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from sglang_chunkflow.engine.targets import INSTALL_SGLANG, SUPPORTED_SGLANG
+from sglang_chunkflow.engine.versions import INSTALL, SUPPORTED
 from sglang_chunkflow.lab.doctor.facts import Facts, Finding
 
-_INSTALL = f"Run: {INSTALL_SGLANG}"
+_INSTALL = f"Run: {INSTALL}"
 _INSTALL_PLUGIN = "In a clone of sglang-chunkflow, with SGLang's Python, run: pip install ."
 _NAMES_SHOWN = 3
 
@@ -26,12 +26,12 @@ def versions(facts: Facts) -> Iterator[Finding]:
             yield Finding("versions", "problem", f"{name} is not installed.", advice)
     sglang = facts.hooks.sglang_version if facts.hooks else packages["sglang"]
     torch = packages["torch"]
-    if sglang and _release(sglang) not in SUPPORTED_SGLANG:
-        message = f"ChunkFlow supports SGLang {', '.join(SUPPORTED_SGLANG)}, and this is {sglang}."
+    if sglang and _release(sglang) not in SUPPORTED:
+        message = f"ChunkFlow supports SGLang {', '.join(SUPPORTED)}, and this is {sglang}."
         yield Finding("versions", "problem", message, _INSTALL)
     elif torch and wanted and _release(torch) != wanted:
         message = f"SGLang asks for torch {wanted}, and this is {torch}. Its kernels may not load."
-        yield Finding("versions", "limit", message, f"If the server fails, run: {INSTALL_SGLANG}")
+        yield Finding("versions", "limit", message, f"If the server fails, run: {INSTALL}")
 
 
 def hooks(facts: Facts) -> Iterator[Finding]:
@@ -83,7 +83,7 @@ def devices(facts: Facts) -> Iterator[Finding]:
     elif found.driver_gpus:
         message = f"Driver {found.driver} sees {found.driver_gpus} GPU(s), but torch can use none."
         advice = f"Check CUDA_VISIBLE_DEVICES, and that the driver runs CUDA {found.torch_cuda}."
-        build = f"This torch is built without CUDA. Uninstall it, then run: {INSTALL_SGLANG}"
+        build = f"This torch is built without CUDA. Uninstall it, then run: {INSTALL}"
         yield Finding("gpu", "problem", message, advice if found.torch_cuda else build)
     else:
         message = "There is no NVIDIA GPU. On a CPU, ChunkFlow checks outputs but gains no speed."

@@ -1,0 +1,69 @@
+"""What is particular to SGLang 0.5.23."""
+
+from typing import Any
+
+from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
+
+from sglang_chunkflow.engine.plugin import Original
+from sglang_chunkflow.engine.targets import LORA_LAYER
+from sglang_chunkflow.streaming.editor import place_of
+
+_HERE = "versions.v0_5_23:"
+
+SERVER: dict[str, str] = {}
+STREAMING = {
+    LORA_LAYER + "__init__": _HERE + "wrap_layer",
+    LORA_LAYER + "_ensure_base_snapshot_owned": _HERE + "keep_base",
+    LORA_LAYER + "unmerge_lora_weights": _HERE + "unmerge",
+    LORA_LAYER + "commit_merged_as_base": _HERE + "commit_as_base",
+}
+EXCHANGE: dict[str, str] = {}
+
+
+def check_arguments(server_args: Any) -> None:
+    """It has no such feature."""
+
+
+def available_host_bytes(pool_bytes: int) -> int:
+    available = host_memory_budget.shared_pool_available_bytes()
+    if pool_bytes and (
+        limit := host_memory_budget.cgroup_memory_limit_bytes(exclude_file_cache=True)
+    ):
+        # It counts the pool among a container's cached files, though it can never be dropped.
+        return min(available, limit[0] - limit[1] - pool_bytes)
+    return available
+
+
+def may_fuse_qkv() -> bool:
+    return True
+
+
+# A LoRA layer copies its base when it is made, and keeps that copy for good. With these hooks
+# it copies at a merge, unless it has a copy.
+def wrap_layer(original: Original, layer: Any, base: Any, *args: Any, **kwargs: Any) -> None:
+    original(layer, base, *args, **{**kwargs, "snapshot_base": False})
+    layer.cpu_weight = None
+
+
+def keep_base(original: Original, layer: Any) -> None:
+    """A merge is about to overwrite the weight."""
+    place = place_of(layer.weight)
+    if layer.cpu_weight is None:
+        weight = place.snapshot() if place else layer.weight.detach().to("cpu", copy=True)
+        layer.cpu_weight, layer._base_is_view = weight, False
+    elif place is None:
+        original(layer)
+
+
+def unmerge(original: Original, layer: Any) -> None:
+    if (place := place_of(layer.weight)) is None or not layer.merged:
+        return original(layer)
+    place.write(layer.cpu_weight)
+    layer.merged = False
+
+
+def commit_as_base(original: Original, layer: Any) -> None:
+    was_merged = layer.merged
+    original(layer)
+    if was_merged:  # Of a streamed weight, SGLang has just copied the placeholder.
+        layer.cpu_weight = None

@@ -1,0 +1,93 @@
+"""What is particular to SGLang 1.0.1."""
+
+from typing import Any
+
+import torch
+from sglang.multimodal_gen import envs
+from sglang.multimodal_gen.runtime.layers.attention import ulysses_fp8_exchange
+from sglang.multimodal_gen.runtime.managers import forward_context
+from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
+
+from sglang_chunkflow.engine import targets
+from sglang_chunkflow.engine.block_hooks import hooks_of
+from sglang_chunkflow.engine.plugin import Original
+from sglang_chunkflow.engine.refusals import refuse
+from sglang_chunkflow.engine.ulysses import limits
+from sglang_chunkflow.engine.ulysses.session import current_session
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.streaming.editor import place_of
+
+_HERE = "versions.v1_0_1:"
+
+SERVER: dict[str, str] = {}
+STREAMING = {
+    targets.DENOISING + "_should_batch_cfg": _HERE + "should_batch_guidance",
+    targets.OFFLOAD + "LayerwiseOffloadManager.set_use_dtype": _HERE + "set_use_dtype",
+    targets.LORA_PIPELINE + "_switch_lora_layers": "lora:switch_dynamic_adapters",
+    targets.LORA_LAYER + "merge_lora_weights": _HERE + "merge",
+    targets.LORA_LAYER + "_restore_base_weight": _HERE + "restore_base",
+}
+EXCHANGE = {targets.ATTENTION + "_forward_in_qkv_format": _HERE + "attend_in_format"}
+
+
+def check_arguments(server_args: Any) -> None:
+    if server_args.pp_size > 1:
+        refuse("pipeline parallelism (--pp-size)")
+    # It has a transport of its own, around which copies would not pause.
+    if envs.SGLANG_DIFFUSION_FLASHINFER_ULYSSES and server_args.ulysses_degree > 1:
+        refuse("FlashInfer's Ulysses (SGLANG_DIFFUSION_FLASHINFER_ULYSSES)")
+
+
+def available_host_bytes(pool_bytes: int) -> int:
+    return host_memory_budget.physical_host_memory_available_bytes()
+
+
+def may_fuse_qkv() -> bool:
+    return forward_context.request_allows_lossless()
+
+
+def should_batch_guidance(*_: Any, **__: Any) -> bool:
+    """Two rows in one pass round differently from no offload's two passes. Lockstep does not."""
+    return False
+
+
+def set_use_dtype(original: Original, manager: Any, dtype: torch.dtype | None) -> None:
+    """Stock casts layers as they load, where stages use a component in two types."""
+    if (hooks := hooks_of(manager.model)) is None:
+        return original(manager, dtype)
+    held = {weight.dtype for block in hooks.model.blocks for weight in block.weights}
+    if dtype is not None and any(own.is_floating_point and own != dtype for own in held):
+        raise ChunkFlowError(
+            f"This pipeline uses its DiT in {dtype}, and ChunkFlow streams weights only in the "
+            "type that they were loaded in. Load it in that type with --dit-precision."
+        )
+
+
+def attend_in_format(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """These exchanges come before the one that our strategies replace. `None` declines them."""
+    session = current_session()
+    if session is None or session.layer is None:
+        return original(*args, **kwargs)
+    if ulysses_fp8_exchange.request_wants_fp8_exchange():
+        limits.refuse("FP8 exchanges (ulysses_comm_quantization) with v-first or v-major")
+    return None  # A backend's own format gives the same bytes as the plain exchange.
+
+
+# A LoRA layer copies its base at a merge, unless it has one, and drops it on unmerging.
+def merge(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+    place = place_of(layer.weight)
+    if place is None or layer.cpu_weight is not None or layer.disable_lora:
+        return original(layer, *args, **kwargs)
+    layer.cpu_weight = place.snapshot()  # SGLang's own copy would be unpacked.
+    try:
+        original(layer, *args, **kwargs)
+    finally:
+        if not layer.merged:
+            layer.cpu_weight = None
+
+
+def restore_base(original: Original, layer: Any) -> None:
+    if (place := place_of(layer.weight)) is None:
+        return original(layer)
+    place.write(layer.cpu_weight)
+    layer.merged = False

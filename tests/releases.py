@@ -1,0 +1,11 @@
+"""Marks for tests of what only one release of SGLang has."""
+
+from importlib.metadata import version
+
+import pytest
+
+RELEASE = version("sglang").partition("+")[0]
+
+
+def only_on(release):
+    return pytest.mark.skipif(release != RELEASE, reason=f"particular to SGLang {release}")
