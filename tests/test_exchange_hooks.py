@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from releases import only_on
 
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.engine.ulysses import flux, hooks, session
@@ -43,6 +44,19 @@ def test_head_group_pipeline_is_declined_only_where_an_exchange_acts(
     original = mock.Mock(return_value="attended")
     assert hooks.pipeline(original, "q", layout="dense") == (None if declined else "attended")
     assert original.call_args_list == [mock.call("q", layout="dense")] * (not declined)
+
+
+@only_on("1.0.1")
+def test_a_backends_own_format_is_declined_only_where_the_inputs_exchange_is_ours(use):
+    from sglang_chunkflow.engine.versions.v1_0_1 import attend_in_format
+
+    original = mock.Mock(return_value="attended")
+    assert attend_in_format(original) == "attended"
+    for strategy, output in (("topology", "attended"), ("v-first", None), ("v-major", None)):
+        started = use(strategy)
+        started._layers["self-attention"] = None
+        with started.attending("self-attention"):
+            assert attend_in_format(original) == output
 
 
 @pytest.mark.parametrize(

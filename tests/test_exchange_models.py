@@ -9,13 +9,14 @@ from unittest import mock
 import pytest
 import torch
 from ranks import on_forks
+from releases import only_on
 from sglang.multimodal_gen.runtime.distributed import parallel_state
 from sglang.multimodal_gen.runtime.managers import forward_context
 from sglang.multimodal_gen.runtime.models.dits import flux, hunyuanvideo, wanvideo
 from sglang.multimodal_gen.runtime.server_args import ServerArgs, set_global_server_args
 from workers import Worker
 
-from sglang_chunkflow.engine import cpu_host, plugin, targets
+from sglang_chunkflow.engine import cpu_host, plugin, targets, versions
 from sglang_chunkflow.engine.rank import Rank, set_current_rank
 from sglang_chunkflow.engine.ulysses import families, reservation, setup
 from sglang_chunkflow.engine.ulysses.session import current_session, set_current_session
@@ -62,6 +63,7 @@ class Model:
         self.rank = Rank(server_args, SimpleNamespace(settings=None, measured=False))
         set_current_rank(self.rank)
         self.dit = self.new_dit()
+        self.asked = {"quality": "lossless"}  # The request's sampling parameters.
 
     def new_dit(self):
         kind, sizes = DITS[self.family]
@@ -89,6 +91,7 @@ class Model:
             prompt_embeds=other if negative else own,
             negative_prompt_embeds=own if negative else other,
             extra={},
+            sampling_params=SimpleNamespace(**self.asked),
             runtime_lora_scale=1,
             do_classifier_free_guidance=True,
             timesteps=range(4),
@@ -120,8 +123,8 @@ def ranks(tiny_model):
         server_args = ServerArgs.from_kwargs(
             model_path=str(tiny_model(family)), num_gpus=size, ulysses_degree=size
         )
-        for hook in targets.COLLECTIVES | targets.CPU:  # Import once, not in every rank.
-            pkgutil.resolve_name(hook)
+        for hook in (*targets.COLLECTIVES, *targets.CPU, *versions.current().CPU):
+            pkgutil.resolve_name(hook)  # Import once, not in every rank.
         return on_forks(size, lambda rank: work(Model(family, server_args, rank, size)))
 
     return run
@@ -144,6 +147,54 @@ def test_exact_exchanges_keep_the_bits(ranks, family, size):
                 assert (stats.two_phase_exchanges >= 4) == ("topology" in strategies and size == 4)
 
     ranks(family, size, work)
+
+
+@only_on("1.0.1")
+def test_v_first_fuses_wans_projections_only_where_sglang_would(ranks):
+    def work(model):
+        separate, found = [], {}
+        model.dit.blocks[0].to_q.register_forward_hook(lambda *_: separate.append(True))
+        for quality in ("exact", "lossless"):
+            model.asked["quality"], separate[:] = quality, []
+            model.use()
+            stock, session = model.run(8), model.use("v-first")
+            assert torch.equal(model.run(8), stock)
+            stats = session.report()
+            found[quality] = len(separate), len(stats.gemm_splits), stats.early_sends
+        return found
+
+    # Q has a GEMM of its own in both runs, or in neither.
+    assert ranks("wan", 2, work) == [{"exact": (2, 0, 2), "lossless": (0, 1, 2)}] * 2
+
+
+@only_on("1.0.1")
+@pytest.mark.parametrize("family", ["wan", "hunyuan"])
+def test_fp8_exchanges_are_refused_only_where_a_strategy_replaces_them(ranks, family):
+    from sglang.multimodal_gen.runtime.layers.attention.ulysses_fp8_exchange import (
+        Fp8ExchangeFormat,
+    )
+
+    def work(model):
+        length = TEXT_LENGTHS[family][-1]
+        stock = model.run(length)
+        for strategy in ("v-first", "v-major"):
+            session = model.use(strategy)
+            model.asked["ulysses_comm_quantization"] = "fp8"
+            with pytest.raises(ChunkFlowError, match="ulysses_comm_quant"), session.request():
+                model.run(length)
+            del model.asked["ulysses_comm_quantization"]
+            with session.request():
+                assert torch.equal(model.run(length), stock)
+        model.asked["ulysses_comm_quantization"] = "fp8"
+        # Its kernels need a GPU, so SGLang gets only as far as asking whether they apply.
+        Fp8ExchangeFormat.supports = supports = mock.Mock(return_value=False)
+        for strategies in ([], ["topology"]):
+            model.use(*strategies)
+            assert torch.equal(model.run(length), stock)
+        return supports.call_count
+
+    # SGLang offers them on its dense path alone, which replicated text does not take.
+    assert ranks(family, 2, work) == [4 if family == "wan" else 0] * 2
 
 
 @pytest.mark.parametrize("family", DITS)
@@ -206,7 +257,7 @@ def test_v_major_hands_its_caches_only_to_backends_that_never_write(ranks, famil
 
 def stream(model, **settings):
     """Puts the DiT under sharded offload. Gives the streamer, and what each run had reserved."""
-    plugin.install({**targets.SERVER, **targets.STREAMING})
+    plugin.install({**targets.SERVER, **targets.STREAMING, **versions.current().STREAMING})
     settings = Settings(**settings, shard=True, yielding=True, pack=False)
     model.rank = Rank(model.rank.server_args, SimpleNamespace(settings=settings, measured=False))
     set_current_rank(model.rank)

@@ -5,10 +5,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from sglang.kernels.ops.diffusion.common.fallback_torch import fuse_scale_shift_kernel_native
 from sglang.multimodal_gen.runtime.platforms import current_platform
 
-from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.engine import plugin, targets, versions
 
 
 def adjust_arguments(arguments: dict[str, Any]) -> None:
@@ -19,7 +18,7 @@ def adjust_arguments(arguments: dict[str, Any]) -> None:
 
 
 def prepare(server_args: Any) -> None:
-    plugin.install(targets.CPU)
+    plugin.install({**targets.CPU, **versions.current().CPU})
     # Layerwise offload calls these. The device must have no index: `.to("cpu:0")` copies, which
     # would turn every placeholder into a full-size tensor.
     vars(torch.cpu).update(
@@ -43,13 +42,3 @@ def move_modules(original: Callable[..., None], sleeper: Any, names: list[str], 
     """Sleep finds nothing to move here, and would still wait for CUDA."""
     if names:
         original(sleeper, names, to)
-
-
-# The wheel has no CPU build of these three fused operators.
-def native_forward(_: object, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    # Through the class, as Dynamo loses a compiled method's `self` where a graph breaks.
-    return type(layer).forward_native(layer, *args, **kwargs)
-
-
-def native_scale_shift(_: object, *args: Any, **kwargs: Any) -> Any:
-    return fuse_scale_shift_kernel_native(*args, **kwargs)

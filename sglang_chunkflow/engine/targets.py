@@ -10,7 +10,6 @@ _MEMORY = RUNTIME + "managers.memory_managers."
 OFFLOAD = _MEMORY + "layerwise_offload."
 _USP = RUNTIME + "layers.usp."
 _GROUP = RUNTIME + "distributed.group_coordinator.GroupCoordinator."
-_NORMS = RUNTIME + "layers.layernorm."
 _PROFILER = RUNTIME + "utils.perf_logger.StageProfiler."
 _CORE = RUNTIME + "pipelines_core."
 DENOISING = _CORE + "stages.denoising.DenoisingStage."
@@ -122,11 +121,6 @@ MEASURE = {
 
 # In workers on a host without a GPU.
 CPU = {
-    _NORMS + "_NormScaleShift.forward_cpu": "cpu_host:native_forward",
-    _NORMS + "_ScaleResidualNormScaleShift.forward_cpu": "cpu_host:native_forward",
-    "sglang.kernels.ops.diffusion.modulate.scale_shift_triton.fuse_scale_shift_kernel": (
-        "cpu_host:native_scale_shift"
-    ),
     _SLEEP + "_move_modules": "cpu_host:move_modules",
     "torch.get_device_module": "cpu_host:device_module",
 }

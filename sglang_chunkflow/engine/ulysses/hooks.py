@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from sglang.multimodal_gen.runtime.platforms import AttentionBackendEnum
 
+from sglang_chunkflow.engine import versions
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.ulysses.session import current_session
 
@@ -23,6 +24,8 @@ def attend(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
     if session is None:
         return original(layer, *args, **kwargs)
     with session.attending(layer):
+        if session.layer is not None:
+            versions.current().check_exchange()
         return original(layer, *args, **kwargs)
 
 

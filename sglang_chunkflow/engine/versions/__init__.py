@@ -21,6 +21,7 @@ class Release(Protocol):
     SERVER: Mapping[str, str]
     STREAMING: Mapping[str, str]
     EXCHANGE: Mapping[str, str]
+    CPU: Mapping[str, str]
 
     def check_arguments(self, server_args: Any) -> None:
         """Refuses those of its own features that ChunkFlow cannot serve."""
@@ -30,6 +31,9 @@ class Release(Protocol):
 
     def may_fuse_qkv(self) -> bool:
         """Whether Wan may project Q, K and V in one GEMM for the running request."""
+
+    def check_exchange(self) -> None:
+        """Refuses the running request if it wants an exchange that a strategy has replaced."""
 
 
 def module_of(version: str) -> Release:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from sglang.kernels.ops.diffusion.common.fallback_torch import fuse_scale_shift_kernel_native
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 
 from sglang_chunkflow.engine.plugin import Original
-from sglang_chunkflow.engine.targets import LORA_LAYER
+from sglang_chunkflow.engine.targets import LORA_LAYER, RUNTIME
 from sglang_chunkflow.streaming.editor import place_of
 
 _HERE = "versions.v0_5_23:"
@@ -18,6 +19,13 @@ STREAMING = {
     LORA_LAYER + "commit_merged_as_base": _HERE + "commit_as_base",
 }
 EXCHANGE: dict[str, str] = {}
+CPU = {
+    RUNTIME + "layers.layernorm._NormScaleShift.forward_cpu": _HERE + "native_forward",
+    RUNTIME + "layers.layernorm._ScaleResidualNormScaleShift.forward_cpu": _HERE + "native_forward",
+    "sglang.kernels.ops.diffusion.modulate.scale_shift_triton.fuse_scale_shift_kernel": (
+        _HERE + "native_scale_shift"
+    ),
+}
 
 
 def check_arguments(server_args: Any) -> None:
@@ -36,6 +44,20 @@ def available_host_bytes(pool_bytes: int) -> int:
 
 def may_fuse_qkv() -> bool:
     return True
+
+
+def check_exchange() -> None:
+    """Its requests have no say in the exchange."""
+
+
+# The wheel has no CPU build of these three fused operators.
+def native_forward(_: object, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    # Through the class, as Dynamo loses a compiled method's `self` where a graph breaks.
+    return type(layer).forward_native(layer, *args, **kwargs)
+
+
+def native_scale_shift(_: object, *args: Any, **kwargs: Any) -> Any:
+    return fuse_scale_shift_kernel_native(*args, **kwargs)
 
 
 # A LoRA layer copies its base when it is made, and keeps that copy for good. With these hooks

@@ -28,6 +28,11 @@ STREAMING = {
     targets.LORA_LAYER + "_restore_base_weight": _HERE + "restore_base",
 }
 EXCHANGE = {targets.ATTENTION + "_forward_in_qkv_format": _HERE + "attend_in_format"}
+CPU = {
+    "sglang.kernels.ops.diffusion.layout.ulysses_qkv_cpu.pack_qkv_destination_major_cpu": (
+        _HERE + "pack_qkv"
+    )
+}
 
 
 def check_arguments(server_args: Any) -> None:
@@ -44,6 +49,11 @@ def available_host_bytes(pool_bytes: int) -> int:
 
 def may_fuse_qkv() -> bool:
     return forward_context.request_allows_lossless()
+
+
+def check_exchange() -> None:
+    if ulysses_fp8_exchange.request_wants_fp8_exchange():
+        limits.refuse("FP8 exchanges (ulysses_comm_quantization) with v-first or v-major")
 
 
 def should_batch_guidance(*_: Any, **__: Any) -> bool:
@@ -68,9 +78,14 @@ def attend_in_format(original: Original, *args: Any, **kwargs: Any) -> Any:
     session = current_session()
     if session is None or session.layer is None:
         return original(*args, **kwargs)
-    if ulysses_fp8_exchange.request_wants_fp8_exchange():
-        limits.refuse("FP8 exchanges (ulysses_comm_quantization) with v-first or v-major")
     return None  # A backend's own format gives the same bytes as the plain exchange.
+
+
+def pack_qkv(
+    _: object, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, ranks: int, out: torch.Tensor
+) -> torch.Tensor:
+    """The wheel has no CPU build of this. [token, head, channel] goes to each head's rank."""
+    return out.copy_(torch.cat([q, k, v], dim=-1).unflatten(1, (ranks, -1)).transpose(0, 1))
 
 
 # A LoRA layer copies its base at a merge, unless it has one, and drops it on unmerging.
