@@ -8,17 +8,22 @@ from pathlib import Path
 
 import pytest
 from dits.catalog import DITS
+from releases import RELEASE
 
 pytestmark = pytest.mark.xdist_group("every DiT")
 
 LEFT_OUT = {
     "CausalWanTransformer3DModel": "its block passes cross-attention an argument that it lacks",
-    "Cosmos3SimAutoTransformer": "its forward pass needs a replay plan, which only its stage makes",
     "GlmImageTransformer2DModel": "it names no list of blocks, so SGLang cannot offload it",
-}
+} | {
+    "0.5.23": {"Cosmos3SimAutoTransformer": "the inputs here are those of the newer release"},
+    "1.0.1": dict.fromkeys(
+        ("ViduS3DenseBackbone", "ViduS3MoEBackbone", "ViduS3DenseRefiner"), "ChunkFlow refuses it"
+    ),
+}[RELEASE]
 # Their blocks first run while the inputs are made, outside the guidance branches.
 IN_TURN = {"CosmosDreamsTransformer", "WanAnimate2Transformer3DModel"}
-IN_FP8 = {"Ideogram4Transformer2DModel"}
+IN_FP8 = {"Ideogram4Transformer2DModel", "Ideogram46Transformer2DModel"}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +51,7 @@ def test_bytes_and_fused_kernels_equal_no_offload(report, name):
 
 
 def test_every_class_is_checked_or_left_out_for_a_documented_reason(report):
-    checked = {dit.path.partition(":")[2] for dit in DITS}
+    checked = {dit.class_name for dit in DITS}
     assert sorted(report["classes"]) == sorted([*checked, *LEFT_OUT])
     page = (Path(__file__).parents[1] / "docs/supported-models.md").read_text()
     assert [name for name in report["classes"] if f"`{name}`" not in page] == []

@@ -19,7 +19,7 @@ from sglang_chunkflow.engine import (
 )
 from sglang_chunkflow.engine.block_hooks import BlockHooks, hooks_of, without_managers
 from sglang_chunkflow.engine.block_parameters import block_parameters
-from sglang_chunkflow.engine.model_quirks import adapt_blocks
+from sglang_chunkflow.engine.model_quirks import adapt
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import current_rank
 from sglang_chunkflow.engine.refusals import refuse
@@ -114,7 +114,7 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
                 self._streamer, lists, blocks, fixed_bytes, compiled=self._compiled
             )
             lora.adopt(self.model, self._hooks)
-            adapt_blocks(modules, self._streamer.device)
+            adapt(self.model, modules, self._streamer.device)
         self._hooks = managers[0]._hooks
         if self._cacheable:
             plugin.install(targets.WAN)

@@ -17,20 +17,37 @@ _READ_AHEAD = {
         ("cam_injector", "cam_scale_layer", "cam_shift_layer"),
     ),
 }
-# A method that a stage calls in place of the block.
-_OTHER_FORWARD = {"SanaWMBlock": "forward_long"}
-# SGLang fuses this norm only if its few kilobytes are contiguous, which no placeholder is.
-_KEPT = ("LingBotVideoRMSNorm",)
-# Its stage runs the layers inside each block by itself.
-_NEVER_CALLS_BLOCKS = "OfficialDiffusersLTX2RefinerModule"
+# A method that is called in place of the block, in the releases that have it.
+_OTHER_FORWARD = {
+    "SanaWMBlock": "forward_long",
+    "CosmosDreamsGenDecoderLayer": "write_kv",
+    "Cosmos3SimAutoGenDecoderLayer": "chunk_kv",
+}
+_KEPT = (
+    # SGLang fuses this norm only if its few kilobytes are contiguous, which no placeholder is.
+    "LingBotVideoRMSNorm",
+    # It caches its gate by address, which a streamed gate would keep through an update.
+    "Magi2MultiHeadRouter",
+)
+# After an update it joins Q, K and V again, which would copy placeholders. Ours stay joined.
+_NO_REFRESH = "CausalLingBotWorldTransformer3DModel"
+_REFUSED = {
+    # Its stage runs the layers inside each block by itself.
+    "OfficialDiffusersLTX2RefinerModule": (
+        "SANA-WM's refiner never calls its blocks, so they cannot be streamed. Add "
+        "--component-residency transformer_2=component-offload."
+    ),
+    **dict.fromkeys(
+        ("ViduS3DenseBackbone", "ViduS3MoEBackbone", "ViduS3DenseRefiner"),
+        "Vidu S3 keeps its quantised weights in buffers, which cannot be streamed. Leave out "
+        "--chunkflow.",
+    ),
+}
 
 
 def check(model: torch.nn.Module) -> None:
-    if type(model).__name__ == _NEVER_CALLS_BLOCKS:
-        raise ChunkFlowError(
-            "SANA-WM's refiner never calls its blocks, so they cannot be streamed. Add "
-            "--component-residency transformer_2=component-offload."
-        )
+    if reason := _REFUSED.get(type(model).__name__):
+        raise ChunkFlowError(reason)
 
 
 def kept_parameters(model: torch.nn.Module) -> Iterator[torch.Tensor]:
@@ -40,10 +57,12 @@ def kept_parameters(model: torch.nn.Module) -> Iterator[torch.Tensor]:
             yield from layer.parameters()
 
 
-def adapt_blocks(blocks: Sequence[torch.nn.Module], device: Device) -> None:
+def adapt(model: torch.nn.Module, blocks: Sequence[torch.nn.Module], device: Device) -> None:
+    if type(model).__name__ == _NO_REFRESH:
+        vars(model)["refresh_weight_derived_caches"] = lambda **_: None
     for block in blocks:
         outside_use.guard_moves(block)
-        if method := _OTHER_FORWARD.get(type(block).__name__):
+        if (method := _OTHER_FORWARD.get(type(block).__name__)) and hasattr(block, method):
             outside_use.stream_method(block, method)
         for layer in block.modules():
             if read := _READ_AHEAD.get(type(layer).__name__):

@@ -37,11 +37,15 @@ class Dit:
     sizes: dict = field(default_factory=dict)
     method: str = "__call__"
     autocast: bool = True
+    case: str = ""  # What sets it apart from another entry of its class.
+
+    @property
+    def class_name(self):
+        return self.path.partition(":")[2]
 
     @property
     def name(self):
-        name = self.path.partition(":")[2]
-        return name if self.method == "__call__" else f"{name}.{self.method}"
+        return f"{self.class_name}-{self.case}" if self.case else self.class_name
 
     def build(self):
         """On the host, as SGLang's loader leaves a model that it will offload."""

@@ -1,9 +1,10 @@
 """Each DiT's class, config and inputs."""
 
 import torch
+from releases import RELEASE
 
 from dits import inputs
-from dits.building import DEPTH, HEAD_DIM, HEADS, WIDTH, Dit, find, tiny_config
+from dits.building import DEPTH, HEAD_DIM, HEADS, TEXT, WIDTH, Dit, find, tiny_config
 from dits.inputs import TOKENS, usual, video
 
 _WAN, _WORLD = "wanvideo:WanVideoConfig", "lingbot_world:LingBotWorldVideoConfig"
@@ -38,6 +39,15 @@ _MINIMAX = {
 _SD3 = {"attention_head_dim": HEAD_DIM, "caption_projection_dim": WIDTH}
 _FLUX2 = {"timestep_guidance_channels": 256, "mlp_ratio": 3.0, "eps": 1e-6, "rope_theta": 2000}
 _BF16 = torch.bfloat16
+_CAUSAL = {"video_temporal_causal": True, "unified_3d_mrope_reset_spatial_ids": True}
+_MAGI = {
+    "text_in_channels": TEXT,
+    "dense_intermediate_size": 2 * WIDTH,
+    "moe_num_heads": HEADS,
+    "moe_num_experts": 8,
+    **{f"moe_{kind}expert_intermediate_size": 128 for kind in ("", "shared_", "modality_")},
+    "mm_layers": (0,) if torch.cuda.is_available() else tuple(range(DEPTH)),
+}
 
 
 def nomas_model(model_class):
@@ -55,10 +65,43 @@ def dreams_model(model_class):
     export = {
         "cosmos3_nano_sim_bimanual": find("test.unit.test_cosmos_dreams:CHECKPOINT_ARTIFACT"),
         "joint_attn_implementation": "three_way",
-        "video_temporal_causal": True,
-        "unified_3d_mrope_reset_spatial_ids": True,
+        **_CAUSAL,
     }
     return model_class(tiny_config(_COSMOS, action_gen=True), export)
+
+
+def sim_auto_model(model_class):
+    export = find("test.unit.test_cosmos3_sim_auto")._transformer_config()
+    export |= _CAUSAL | {"joint_attn_implementation": "multiview"}
+    return model_class(tiny_config(_COSMOS, base_fps=30), export)
+
+
+def magi_preview(model_class):
+    if not torch.cuda.is_available():  # It insists on FlashAttention.
+        attention = find("runtime.models.dits.magi2_preview:Magi2SinkAttention")
+        attention.forward = lambda self, q, k, v, **_: (q * k + v) * self.sinks.T.to(v)
+    return model_class(tiny_config("magi2:Magi2PreviewConfig", **_MAGI))
+
+
+def magi_refiner(model_class):
+    module = find("runtime.models.dits.magi2_refiner")
+    module.SEQ_BUCKET, attention = 128, module.Magi2BlockGridAttention  # Less padding.
+    return model_class(
+        tiny_config("magi2:Magi2RefinerConfig", num_query_groups=HEADS, text_in_channels=TEXT),
+        attention=attention(num_heads=HEADS, head_dim=HEAD_DIM, dense_fallback=True),
+    )
+
+
+def ideogram_46(model_class):
+    return model_class(tiny_config("ideogram:Ideogram4DiTConfig"), {"ref_in_channels": 128})
+
+
+def praxis_model(model_class):
+    """Dense throughout, as the experts' kernel has no CPU build."""
+    arch = find("test.unit.test_praxis_dit:_tiny_arch")(
+        dim=WIDTH, expert_trunk_dim=WIDTH, expert_dim=WIDTH, head_dim=HEAD_DIM, text_dim=TEXT
+    )
+    return model_class(find("configs.models.dits.praxis:PraxisDiTConfig")(arch_config=arch))
 
 
 def unet(model_class):
@@ -85,7 +128,6 @@ DITS = [
     Dit("anima:AnimaTransformer3DModel", "anima:AnimaDiTConfig", video()),
     Dit("cosmos3video:Cosmos3OmniTransformer", _COSMOS, _COSMOS_INPUTS),
     Dit("cosmos3_multiview:Cosmos3MultiviewTransformer", multiview_model, _COSMOS_INPUTS),
-    Dit("cosmos_dreams:CosmosDreamsTransformer", dreams_model, inputs.dreams),
     Dit(
         "ernie_image:ErnieImageTransformer2DModel",
         "ernie_image:ErnieImageDitConfig",
@@ -205,7 +247,7 @@ DITS = [
         _SANA,
     ),
     Dit(*_SANA_WM),
-    Dit(*_SANA_WM, method="forward_long"),
+    Dit(*_SANA_WM, method="forward_long", case="streaming"),
     Dit(
         "sana_wm_refiner_transformer:SanaWMLTX2VideoRefiner",
         "sana_wm_refiner:SanaWMRefinerConfig",
@@ -228,3 +270,39 @@ DITS = [
     Dit("wanvideo:WanTransformer3DModel", _WAN, video()),
     Dit("zimage:ZImageTransformer2DModel", "zimage:ZImageDitConfig", video(more=inputs.z_image)),
 ]
+_DREAMS = "cosmos_dreams:CosmosDreamsTransformer", dreams_model
+DITS += {
+    "0.5.23": [Dit(*_DREAMS, inputs.dreams)],
+    "1.0.1": [
+        Dit(*_DREAMS, inputs.dreams_with_history),
+        Dit("cosmos3_sim_auto:Cosmos3SimAutoTransformer", sim_auto_model, inputs.sim_auto),
+        Dit(
+            "hunyuanvideo:HunyuanVideo15Transformer3DModel",
+            "hunyuanvideo:HunyuanVideo15Config",
+            video(32, more=inputs.glyphs),
+        ),
+        Dit("ideogram:Ideogram46Transformer2DModel", ideogram_46, inputs.ideogram),
+        Dit("magi2_preview:Magi2PreviewDiT", magi_preview, inputs.magi, autocast=False),
+        Dit("magi2_refiner:Magi2RefinerDiT", magi_refiner, inputs.magi, autocast=False),
+        Dit(
+            "moss_image:MOSSImageTransformer",
+            "moss_image:MOSSImageDiTConfig",
+            usual(128, 4, 4, more=inputs.moss_pair),
+            case="paired",
+        ),
+        Dit("praxis:PraxisTransformer", praxis_model, usual(8, 4, 2, 2, more=inputs.praxis)),
+        Dit(
+            "wan_s2v:WanS2VTransformer3DModel",
+            "wan_s2v:WanS2VConfig",
+            usual(16, 1, 8, 8, more=inputs.speech),
+            {"audio_dim": 32, "audio_inject_layers": [0, 2], "text_len": 16},
+        ),
+        # On a GPU, SGLang modulates these by frame without offload, and by token with it.
+        Dit(
+            "wanvideo:WanTransformer3DModel",
+            _WAN,
+            usual(16, 2, 8, 8, more=inputs.clean_first_frame),
+            case="image-to-video",
+        ),
+    ],
+}[RELEASE]

@@ -1,6 +1,7 @@
 """Runs each DiT resident and streamed. A process of its own: it sets up SGLang's global state."""
 
 import hashlib
+import inspect
 import json
 import os
 import pkgutil
@@ -13,6 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec import Struct
+from msgspec.structs import astuple
 from sglang.multimodal_gen.configs.pipeline_configs.base import PipelineConfig
 from sglang.multimodal_gen.configs.sample.sampling_params import SamplingParams
 from sglang.multimodal_gen.runtime import server_args as arguments
@@ -31,7 +34,8 @@ from workers import Worker
 from dits.catalog import DITS
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.device.cuda import CudaDevice
-from sglang_chunkflow.engine import cpu_host, guidance, plugin, targets
+from sglang_chunkflow.engine import cpu_host, guidance, plugin, targets, versions
+from sglang_chunkflow.streaming.binding import is_placeholder
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -51,7 +55,7 @@ def start_sglang(folder):
     ) = 1
     args.performance_mode = "manual"
     arguments.set_global_server_args(args)
-    plugin.install({**targets.SERVER, **targets.STREAMING})
+    plugin.install({**targets.SERVER, **targets.STREAMING, **versions.current().STREAMING})
     if not ON_GPU:
         cpu_host.prepare(args)
         # FLUX.3's one kernel without a CPU build.
@@ -115,7 +119,7 @@ def request(dit, model, args, streamer=None):
             streamer.end_step()
         else:
             outputs = stage.in_turn(*call)
-        outputs = [getattr(output, "video", output) for output in outputs]  # Cosmos-Dreams' struct
+        outputs = [astuple(out) if isinstance(out, Struct) else out for out in outputs]
         tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
         assert tensors[0].isfinite().all() and tensors[0].float().std() > 0, "no usable output"
         for tensor in tensors:
@@ -134,6 +138,10 @@ def streamed(dit, args, **settings):
         streamer.begin_request(1)
         result = request(dit, model, args, streamer)
         streamer.end_request()
+        released = [weight for weight in model.parameters() if is_placeholder(weight)]
+        if hasattr(model, "refresh_weight_derived_caches"):  # As after a weight update.
+            model.refresh_weight_derived_caches(weights_path=None)
+        assert all(map(is_placeholder, released)), "it has copied placeholders"
     stats = worker.stats()
     return result | {
         "settings": settings,
@@ -156,13 +164,13 @@ def check(dit, args):
 
 
 def offloadable_classes():
-    """The names of the DiTs that SGLang registers, and marks as fit for layerwise offload."""
+    """The names of the DiTs that SGLang marks as fit for layerwise offload, registered or not."""
     names = []
-    for file in pkgutil.iter_modules(dits.__path__):
-        entry = getattr(pkgutil.resolve_name(f"{dits.__name__}.{file.name}"), "EntryClass", [])
-        for kind in entry if isinstance(entry, list) else [entry]:
-            if issubclass(kind, layerwise_offload.LayerwiseOffloadableModuleMixin):
-                names.append(kind.__name__)
+    for file in pkgutil.walk_packages(dits.__path__, f"{dits.__name__}."):
+        for name, kind in inspect.getmembers(pkgutil.resolve_name(file.name), inspect.isclass):
+            is_own = (kind.__module__, kind.__name__) == (file.name, name)
+            if is_own and issubclass(kind, layerwise_offload.LayerwiseOffloadableModuleMixin):
+                names.append(name)
     return names
 
 

@@ -198,7 +198,7 @@ def mova(model, _):
 
 
 def nomas(model, n):
-    allocate = find("runtime.models.dits.nomas_kv_cache:NomasCache").allocate
+    allocate = find("runtime.models.dits.nomas:NomasCache").allocate
     cache = allocate(model.config, TOKENS, device=torch.get_default_device(), dtype=torch.bfloat16)
     return {"text_mask": ones(1, n).bool(), "cache": cache}
 
@@ -250,6 +250,95 @@ def dreams(model, n):
         "action_latents": noise(1, 4, 64),
         "action_domain_ids": ones(1),
     }
+
+
+def dreams_with_history(model, n):
+    """The first frame is written to the caches, the last layer's without calling its block."""
+    slot, tokens = find("runtime.models.dits.cosmos_dreams:CosmosDreamsKVSlot"), 4 + TOKENS
+    arguments = dreams(model, n) | {"text_length": n}
+    timestep, text = arguments.pop("timestep"), map(torch.stack, arguments.pop("text_kv"))
+    caches = [torch.cat([kv, noise(2, 1, 2 * tokens, HEADS, HEAD_DIM)], 2) for kv in text]
+
+    def slots(end):
+        return [slot(*kv[:, :, :end], *(new := kv[:, :, end - tokens : end]), new) for kv in caches]
+
+    model.write_clean_kv(**arguments, kv_slots=slots(n + tokens))
+    return arguments | {"timestep": timestep, "kv_slots": slots(n + 2 * tokens), "frame_start": 1}
+
+
+def sim_auto(model, n):
+    """Only keys and values, for which it does not call the last block."""
+    tests = find("test.unit.test_cosmos3_sim_auto")
+    plan, items, slot_tokens, _ = tests._plan(0, tests.PASS_NOISY, lengths=(n, n))
+    build_mask = find("runtime.models.dits.cosmos3_simulation.sim_auto_attention:build_replay_mask")
+
+    def pairs(tokens):
+        return [tuple(noise(2, 1, tokens, HEADS, HEAD_DIM)) for _ in range(DEPTH)]
+
+    history = pairs(2 * slot_tokens)
+    text = plan.num_key_tokens - 2 * slot_tokens - sum(item.num_tokens for item in items)
+    return {
+        "items": items,
+        "latents": [noise(1, 48, len(i.view_ids) * len(i.frames), 2, 2) for i in items],
+        "timestep": None,
+        "text_extent": n,
+        "und_kv": pairs(text),
+        "history_kv": history,
+        "mask": build_mask(plan, device=torch.get_default_device(), backend="triton"),
+        "rig_view_ids": torch.arange(2),
+        "kv_only": True,
+    }
+
+
+def glyphs(_, n):
+    return {"encoder_hidden_states": [noise(1, n, TEXT), noise(1, 2, 1472)]}
+
+
+def magi(_, n):
+    packing = find("runtime.pipelines_core.stages.model_specific_stages.magi2.packed_sequence")
+    sizes = {"audio_tokens": 4, "text_tokens": n, "device": torch.get_default_device()}
+    return {
+        "video_latents": noise(TOKENS, 48),
+        "audio_latents": noise(4, 64),
+        "text_embeds": noise(n, TEXT),
+        "layout": packing.build_layout(video_latent_thw=(1, 4, 4), **sizes),
+        "coords": packing.build_coords(video_latent_shape=(1, 4, 4), **sizes),
+        "timestep": torch.full((TOKENS + 4 + n,), 0.5),
+    }
+
+
+def moss_pair(model, n):
+    """Both guidance branches in one pass."""
+    texts = {"prepared_conditioning": n, "uncond_conditioning": n + 1}
+    return {
+        name: model.prepare_conditioning(noise(1, length, TEXT), None, 4, 4, torch.bfloat16)
+        for name, length in texts.items()
+    }
+
+
+def praxis(*_):
+    return {
+        "timestep": noise(1, 2),
+        "anchor": noise(1, 8, 1, 2, 2),
+        "clean": noise(1, 8, 2, 2, 2),
+        "noised_actions": noise(1, 4, 4),
+        "action_timestep": torch.full((1, 2), 0.5),
+        "proprio": noise(1, 2, 3),
+    }
+
+
+def speech(*_):
+    return {
+        "ref_latents": noise(1, 16, 1, 8, 8),
+        "motion_latents": noise(1, 16, 2, 8, 8),
+        "cond_states": noise(1, 16, 1, 8, 8),
+        "audio_input": noise(1, 25, 32, 3),
+        "motion_frames": (5, 1),
+    }
+
+
+def clean_first_frame(*_):
+    return {"timestep": torch.tensor([[0.0] * TOKENS + [500.0] * TOKENS])}
 
 
 def unet_inputs(_, n):

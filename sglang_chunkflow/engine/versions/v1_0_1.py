@@ -9,7 +9,7 @@ from sglang.multimodal_gen.runtime.managers import forward_context
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 
 from sglang_chunkflow.engine import targets
-from sglang_chunkflow.engine.block_hooks import hooks_of
+from sglang_chunkflow.engine.block_hooks import hooks_of, without_managers
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.refusals import refuse
 from sglang_chunkflow.engine.ulysses import limits
@@ -18,10 +18,16 @@ from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.editor import place_of
 
 _HERE = "versions.v1_0_1:"
+_STAGES = targets.RUNTIME + "pipelines_core.stages.model_specific_stages."
+_MOSS = _STAGES + "moss_image.MOSSImageDenoisingStage."
+_LTX = _STAGES + "ltx_2.denoising.LTX2DenoisingStage."
 
 SERVER: dict[str, str] = {}
 STREAMING = {
     targets.DENOISING + "_should_batch_cfg": _HERE + "should_batch_guidance",
+    targets.DENOISING + "_batched_cfg_fits": _HERE + "pair_fits",
+    _MOSS + "_supports_paired_cfg_execution": _HERE + "may_pair_branches",
+    _LTX + "_ltx2_stg_shared_prefix_block": _HERE + "first_unshared_block",
     targets.OFFLOAD + "LayerwiseOffloadManager.set_use_dtype": _HERE + "set_use_dtype",
     targets.LORA_PIPELINE + "_switch_lora_layers": "lora:switch_dynamic_adapters",
     targets.LORA_LAYER + "merge_lora_weights": _HERE + "merge",
@@ -59,6 +65,23 @@ def check_exchange() -> None:
 def should_batch_guidance(*_: Any, **__: Any) -> bool:
     """Two rows in one pass round differently from no offload's two passes. Lockstep does not."""
     return False
+
+
+# MOSS-Image joins its guidance branches, and LTX-2 parts them, only if the DiT is resident. That
+# changes the shapes and so the bits, and both ways call the blocks as any pass does.
+def may_pair_branches(original: Original, stage: Any, model: Any, *args: Any) -> bool:
+    with without_managers([model] if hooks_of(model) else []):
+        return original(stage, model, *args)
+
+
+def pair_fits(*_: Any) -> bool:
+    """Residents fill the memory that SGLang looks for, and must not decide the bits."""
+    return True
+
+
+def first_unshared_block(original: Original, stage: Any, step: Any, *args: Any) -> int | None:
+    with without_managers([step.current_model] if hooks_of(step.current_model) else []):
+        return original(stage, step, *args)
 
 
 def set_use_dtype(original: Original, manager: Any, dtype: torch.dtype | None) -> None:
