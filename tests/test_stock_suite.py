@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
+from releases import RELEASE
+
 # The detail of stock's manager that a test pins, a pattern for the line that does, and the tests.
 PINNED = {
     "which whole layers are on the device": (
@@ -94,6 +96,15 @@ PINNED = {
         "iter_materialized_weights_skips_wrapped_placeholders",
     ),
 }
+if RELEASE == "1.0.1":
+    # The second goes on to want weights cast as they load, which is refused.
+    PINNED["that asking ahead for a layer loads it, where ours waits for its call"] = (
+        r"reloaded_weight|target_dtype",
+        """
+        layerwise_reload_keeps_size_one_dim_strides
+        layerwise_mixed_dtype_uses_run_each_use_in_its_dtype
+        """,
+    )
 
 
 def run_suite(folder):
@@ -126,4 +137,4 @@ def test_what_stock_passes_ours_passes_or_is_listed(tmp_path):
     listed = {name: pattern for pattern, names in PINNED.values() for name in names.split()}
     assert failed.keys() == listed.keys()
     assert {name: line for name, line in failed.items() if not re.search(listed[name], line)} == {}
-    assert len(ours) - len(failed) >= 111
+    assert len(ours) - len(failed) >= {"0.5.23": 111, "1.0.1": 111}[RELEASE]

@@ -1,5 +1,6 @@
 """A pytest plugin that runs each of SGLang's offload tests on its manager, and then on ours."""
 
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -11,13 +12,16 @@ from sglang_chunkflow.engine.manager import ChunkFlowManager
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.streaming.binding import is_placeholder
 
+_DEFAULTS = inspect.signature(stock.LayerwiseOffloadManager).parameters
+
 
 class Untuned(ChunkFlowManager):
     """Ours refuses stock's tuning. Without it, a test gets as far as what it is about."""
 
     def _initialize_layer_weights(self):
         self.resident_layers, self.prefetch_size = 0, 1
-        self.residency_policy, self.residency_lifetime = "leading", "forward"
+        self.residency_policy = "leading"
+        self.residency_lifetime = _DEFAULTS["residency_lifetime"].default
         # The tests' fake is `cpu:0`, and a move to that copies every placeholder out in full.
         self.device = rank.current_rank().device.torch_device
         super()._initialize_layer_weights()
