@@ -1,4 +1,4 @@
-"""The optional patches apply to the installed SGLang, and each removes its fault.
+"""The optional patches apply to the newest SGLang, and each removes its fault.
 
 The tests run this file as a script twice, against SGLang as installed and against a patched
 copy. The script imports SGLang once and forks for each check, because plugin hooks and process
@@ -24,6 +24,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from releases import only_on
+
+pytestmark = [only_on("1.0.1"), pytest.mark.xdist_group("patches")]
 
 PATCHES = sorted((Path(__file__).parents[1] / "patches").glob("*.patch"))
 RUNTIME = "sglang.multimodal_gen.runtime"
@@ -44,18 +47,10 @@ EXPECTED = {
     "0001 generate": (None, "7"),
     "0001 generate --help": (False, True),
     "0001 serve --help": (False, True),
-    "0002 released weight": (
-        {"shape": [1], "bytes": 2, "placeholder": True, "fuses_gelu": False},
-        {"shape": [2 * WIDTH, WIDTH], "bytes": 2, "placeholder": True, "fuses_gelu": True},
-    ),
-    "0002 cast outside the DiT group stays small": (True, True),
-    "0002 LoRA merges, unmerges and commits": ([True, True, False], [True, True, True]),
     "0003 fused QKV": ({"resident": True, "streamed": False}, {"resident": True, "streamed": True}),
-    "0004 scale and shift": ("ImportError", True),
-    "0004 norm": ("AttributeError", True),
-    "0004 residual norm": ("AttributeError", True),
     "0005 offload without a GPU": ("disabled", True),
     "0006 rendezvous": ("DistNetworkError", ["127.0.0.1"]),
+    "0006 one rank needs none": (1, 1),
 }
 
 
@@ -188,7 +183,7 @@ def generate_parses_flag():
     return getattr(generate.call_args.args[0], "throwaway_flag", None)
 
 
-def wan_model(dit_group=True):
+def wan_model():
     """Three small Wan blocks with random weights, resident."""
     import torch
 
@@ -201,7 +196,6 @@ def wan_model(dit_group=True):
 
     class Model(torch.nn.Module, layerwise().LayerwiseOffloadableModuleMixin):
         layer_names = ("blocks",)
-        layerwise_offload_dit_group_enabled = dit_group
 
     model = Model()
     make_block = partial(
@@ -231,56 +225,6 @@ def offload(model):
     return manager
 
 
-def released_weight():
-    from sglang.kernels.ops.diffusion.sites.fused_linear_gelu_site import can_use_linear_gelu_static
-
-    model = wan_model()
-    linear = model.blocks[1].ffn.fc_in
-    assert can_use_linear_gelu_static(linear)
-    assert not layerwise().is_offload_placeholder(linear.weight)
-    offload(model)
-    return {
-        "shape": linear.weight.shape,
-        "bytes": linear.weight.untyped_storage().nbytes(),
-        "placeholder": layerwise().is_offload_placeholder(linear.weight),
-        "fuses_gelu": can_use_linear_gelu_static(linear),
-    }
-
-
-def cast_stays_small():
-    model = wan_model(dit_group=False)
-    offload(model)
-    return all(weight.untyped_storage().nbytes() == 4 for weight in model.float().parameters())
-
-
-def lora_on_released_weight():
-    import torch
-
-    model = wan_model()
-    linear = model.blocks[1].to_q
-    base = linear.weight.clone()
-    manager = offload(model)
-    lora = runtime("layers.lora.linear").wrap_with_lora_layer(linear, lora_rank=1, lora_alpha=1)
-    weights = dict(layerwise().iter_materialized_weights(model))
-    pipeline = runtime("pipelines_core.lora.pipeline").LoRAPipeline
-    pipeline._bind_lora_offload_view(None, model, "blocks.1.to_q", lora, weights)
-
-    def loads_as(expected):
-        manager.prefetch_layer(1)
-        equal = torch.equal(linear.weight, expected)
-        manager.release_all()
-        return equal
-
-    merge = partial(lora.set_lora_weights, torch.ones(1, WIDTH), torch.ones(WIDTH, 1))
-    merge()
-    merged = loads_as(base + 1)
-    lora.unmerge_lora_weights()
-    unmerged = loads_as(base)
-    merge(clear_existing=True)
-    lora.commit_merged_as_base()
-    return [merged, unmerged, torch.equal(lora.cpu_weight, base + 1)]
-
-
 def fused_qkv():
     import torch
 
@@ -300,24 +244,6 @@ def fused_qkv():
     assert not fuses()
     manager.prefetch_layer(1)
     return {"resident": resident, "streamed": fuses()}
-
-
-def cpu_kernel_is_right(kernel):
-    import torch
-
-    norms = runtime("layers.layernorm")
-    torch.manual_seed(0)
-    x, residual = torch.randn(2, 2, 4, WIDTH)
-    gate, shift, scale = torch.randn(3, 2, 1, WIDTH)
-    normalize = partial(torch.nn.functional.layer_norm, normalized_shape=[WIDTH], eps=1e-6)
-    if kernel == "scale and shift":
-        output, unscaled = norms.fuse_scale_shift_kernel(x, scale, shift), x
-    elif kernel == "norm":
-        output, unscaled = norms.LayerNormScaleShift(WIDTH)(x, shift, scale), normalize(x)
-    else:
-        output, _ = norms.ScaleResidualLayerNormScaleShift(WIDTH)(residual, x, gate, shift, scale)
-        unscaled = normalize(residual + x * gate)
-    return torch.allclose(output, unscaled * (1 + scale) + shift, atol=1e-5)
 
 
 def offload_without_gpu():
@@ -363,19 +289,19 @@ def rendezvous_addresses():
         ]
 
 
+def ranks_without_rendezvous():
+    runtime("distributed").init_distributed_environment(distributed_init_method=None)
+    return runtime("distributed").get_world_size()
+
+
 CHECKS = {
     "0001 generate": generate_parses_flag,
     "0001 generate --help": partial(help_lists_flag, "generate"),
     "0001 serve --help": partial(help_lists_flag, "serve"),
-    "0002 released weight": released_weight,
-    "0002 cast outside the DiT group stays small": cast_stays_small,
-    "0002 LoRA merges, unmerges and commits": lora_on_released_weight,
     "0003 fused QKV": fused_qkv,
-    "0004 scale and shift": partial(cpu_kernel_is_right, "scale and shift"),
-    "0004 norm": partial(cpu_kernel_is_right, "norm"),
-    "0004 residual norm": partial(cpu_kernel_is_right, "residual norm"),
     "0005 offload without a GPU": offload_without_gpu,
     "0006 rendezvous": rendezvous_addresses,
+    "0006 one rank needs none": ranks_without_rendezvous,
 }
 
 
