@@ -137,4 +137,4 @@ def test_what_stock_passes_ours_passes_or_is_listed(tmp_path):
     listed = {name: pattern for pattern, names in PINNED.values() for name in names.split()}
     assert failed.keys() == listed.keys()
     assert {name: line for name, line in failed.items() if not re.search(listed[name], line)} == {}
-    assert len(ours) - len(failed) >= {"0.5.23": 111, "1.0.1": 111}[RELEASE]
+    assert len(ours) - len(failed) >= {"0.5.23": 111, "1.0.1": 116}[RELEASE]
