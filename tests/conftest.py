@@ -1,3 +1,4 @@
+import re
 from functools import cache
 
 import pytest
@@ -7,6 +8,19 @@ from workers import worker  # noqa: F401
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.lab.models.catalog import MODELS
 from sglang_chunkflow.lab.models.write import write_model
+
+USES_SGLANG = re.compile(r"(from|import) (sglang|sglang_chunkflow\.engine|dits|releases|workers)\b")
+
+
+def pytest_itemcollected(item):
+    is_served = item.get_closest_marker("server") or "worker" in item.fixturenames
+    if is_served or imports_sglang(item.path):
+        item.add_marker("sglang")
+
+
+@cache
+def imports_sglang(path):
+    return bool(USES_SGLANG.search(path.read_text()))
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Marks for tests of what only one release of SGLang has."""
+"""The installed release of SGLang, and marks for tests of what only one has."""
 
 from importlib.metadata import version
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from releases import RELEASE, only_on
 from sglang.multimodal_gen.runtime.platforms import current_platform
 from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, apply_plugin_hooks
 
-from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.engine import contract, plugin, targets, versions
 from sglang_chunkflow.engine.activation import activation_of
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.exchange_settings import ExchangeSettings
@@ -161,14 +162,49 @@ def test_refused_before_anything_loads(parse, flags, message):
         parse("--chunkflow", *flags.split())
 
 
-def test_other_sglang_version_stops_only_chunkflow(parse, monkeypatch, ServerArgs):
-    monkeypatch.setattr("sglang.version.__version__", "0.5.24")
+@pytest.fixture
+def unlisted(monkeypatch):
+    monkeypatch.setattr("sglang.version.__version__", "1.7.0")
+    versions.installed.cache_clear()
+    yield
+    versions.installed.cache_clear()
+
+
+def test_unlisted_sglang_that_matches_a_release_is_taken_for_it(parse, unlisted):
+    assert settings_of(parse("--chunkflow")) == Settings()
+    assert versions.installed() == RELEASE
+
+
+def test_unlisted_sglang_that_differs_stops_only_chunkflow(
+    parse, unlisted, monkeypatch, ServerArgs
+):
+    fingerprint = contract.Source.fingerprint
+    changed = lambda source, n: "new" if n.endswith(":_forward_context") else fingerprint(source, n)  # noqa: E731
+    monkeypatch.setattr(contract.Source, "fingerprint", changed)
     assert activation_of(parse()) is None
-    message = r"supports SGLang 0\.5\.23, and this is 0\.5\.24"
+    message = rf"1\.7\.0, differs from {RELEASE} in what ChunkFlow uses: _forward_context\. Run pip"
     with pytest.raises(SystemExit, match=message):
         parse("--chunkflow")
     with pytest.raises(ChunkFlowError, match=message):
         ServerArgs.from_kwargs(model_path="unused", chunkflow=True)
+
+
+@only_on("1.0.1")
+@pytest.mark.parametrize("ours", ["--chunkflow", "--chunkflow-exchange=v-first"])
+def test_parallelism_that_goes_round_our_hooks_is_refused(parse, monkeypatch, ours):
+    with pytest.raises(SystemExit, match=r"not support pipeline parallelism \(--pp-size\)"):
+        parse(ours, "--num-gpus=2", "--pp-size=2")
+    monkeypatch.setenv("SGLANG_DIFFUSION_FLASHINFER_ULYSSES", "1")
+    with pytest.raises(SystemExit, match="not support FlashInfer's Ulysses"):
+        parse(ours, "--num-gpus=2", "--ulysses-degree=2")
+    assert settings_of(parse("--chunkflow"))
+
+
+@pytest.mark.parametrize("lifetime", ["forward", pytest.param("stage", marks=only_on("1.0.1"))])
+def test_stocks_default_lifetime_may_be_spelt_out(parse, lifetime):
+    flags = ["--dit-layerwise-residency-lifetime", lifetime]
+    flags += ["--layerwise-residency-lifetime", f"transformer={lifetime}"]
+    assert settings_of(parse("--chunkflow", *flags)) == Settings()
 
 
 def test_flag_is_refused_when_the_hook_that_reads_it_is_missing(parse, monkeypatch):
@@ -200,7 +236,7 @@ def test_exchange_alone_reaches_workers_and_offloads_nothing(parse, tmp_path):
     [
         ("", "would run none. Pass --num-gpus N --ulysses-degree N"),
         ("--num-gpus 2 --kv-gather-degree 2", "no --kv-gather-degree"),
-        ("--num-gpus 4 --ulysses-degree 2 --ring-degree 2", "support --ring-degree"),
+        ("--num-gpus 4 --sp-degree 4 --ring-degree 2", "support --ring-degree"),
         ("--num-gpus 4 --ulysses-degree 2 --tp-size 2", "support v-first with --tp-size"),
         ("--num-gpus 2 --ulysses-degree 2 --enable-torch-compile true", "support torch.compile"),
         ("--num-gpus 2 --ulysses-degree 2 --backend diffusers", "support --backend diffusers"),

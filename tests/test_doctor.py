@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,7 @@ from sglang_chunkflow.cli.main import main
 from sglang_chunkflow.device import cards, trials
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.device.nvml import Nvml, Pcie
-from sglang_chunkflow.engine import inspection, targets
+from sglang_chunkflow.engine import inspection
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.lab.doctor import probe, survey, system
 from sglang_chunkflow.lab.doctor.facts import NumaNode
@@ -178,16 +179,14 @@ def test_a_probe_that_fails_is_reported(monkeypatch):
     assert "did not finish" in probe.run_probe("signal:pause", int)[1]
 
 
-def test_a_name_that_moved_is_found_in_any_table(monkeypatch):
-    for name in [name for name in vars(targets) if name.isupper()]:
-        monkeypatch.delattr(targets, name)
+def test_a_name_that_moved_is_found_in_any_table():
     table = {
         "json.loads": "plugin:install",
         "json.gone": "plugin:install",
         "json.dumps": "plugin:x",
     }
-    monkeypatch.setattr(targets, "NEW", table, raising=False)
-    assert inspection.unresolved_targets().keys() == {"json.gone", "json.dumps"}
+    hooked = inspection.hooked_names(SimpleNamespace(NEW=table, PREFIX="json."))
+    assert inspection.unresolved_targets(hooked).keys() == {"json.gone", "json.dumps"}
 
 
 def doctor(*python_flags, **variables):

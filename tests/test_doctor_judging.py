@@ -31,7 +31,7 @@ HEALTHY = Facts(
     Software("3.12.3", PACKAGES, "2.14.1", numactl=True),
     Memory(512 * GIB, 500 * GIB, 2, None, 8 * MIB, 64 * GIB),
     (NumaNode(0, (0, 1)), NumaNode(1, (2, 3))),
-    Hooks("0.5.23", 1, None, 37, {}, None, auto_numa_bind=True, numa_bind_needs_numactl=True),
+    Hooks("0.5.23", 1, None, 37, {}, None, True, True, nearest_release="0.5.23"),
     Hardware(
         "13.0",
         "580.1",
@@ -66,7 +66,8 @@ SHORT_PIN = host("hardware", pin_trial=PinTrial(4 * GIB, GIB, 1.0))
 CAPPED = host("memory", available_bytes=60 * GIB, cgroup_limit_bytes=64 * GIB)
 GEN_3 = second(pcie=Pcie(3, 16, 3), pinned_bytes_per_s=12e9)
 FLAWS = [
-    (host("hooks", sglang_version="0.6.0"), "problem versions", "this is 0.6.0"),
+    (host("hooks", sglang_version="0.6.0", differing=("m:A.b",)), "problem versions", "uses: A.b."),
+    (host("hooks", differing=("m:A.b", "m:c")), "limit versions", "uses: A.b, c."),
     (packages(greenlet=None), "problem versions", "pip install greenlet"),
     (packages(triton=None), "problem versions", "triton is not installed"),
     (packages(torch="2.11.0"), "limit versions", "asks for torch 2.14.1"),

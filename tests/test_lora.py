@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from releases import only_on
 from safetensors.torch import save_file
 from workers import WIDTH, each_setting
 
@@ -60,7 +61,7 @@ def pipeline(monkeypatch, tmp_path):
     # The base class would load a checkpoint, and there is no process group here.
     monkeypatch.setattr(lora.ComposedPipelineBase, "__init__", hold)
     monkeypatch.setattr(lora.dist, "get_rank", lambda: 0)
-    alone = SimpleNamespace(rank_in_group=0)
+    alone = SimpleNamespace(rank_in_group=0, broadcast_object=lambda value, src: value)
     monkeypatch.setattr(lora, "get_replica_group", lambda: alone, raising=False)
     monkeypatch.setenv("SGLANG_DIFFUSION_CACHE_ROOT", str(tmp_path))
     gc.freeze()  # SGLang collects garbage in most calls, which takes long with so much imported.
@@ -182,6 +183,67 @@ def test_adapter_changed_between_two_passes_of_a_request(pair, files):
         pipeline.set_lora("whole", files["whole"])
     after = made.rank.plain(model)
     assert torch.equal(after, made.rank.plain(reference)) and not torch.equal(after, before)
+
+
+def updating(values):
+    from sglang.multimodal_gen.runtime.post_training.weights_updater import WeightsUpdater
+
+    def update(pipeline):
+        done, message = WeightsUpdater(pipeline).update_weights_from_tensor(list(values.items()))
+        assert done, message
+
+    return update
+
+
+@pytest.mark.parametrize("pooled", [False, True], ids=["private", "pooled"])
+@pytest.mark.parametrize("state", ["merged", "dynamic", "unmerged", "merged at start"])
+def test_no_update_is_lost_to_an_adapter(pair, pipeline, files, monkeypatch, state, pooled):
+    """It ends as if the model had been loaded with the new weights."""
+    from sglang_chunkflow.engine import siblings
+
+    if pooled:
+        monkeypatch.setattr(siblings, "host_pool", lambda: HostPool("0", lambda own: [own]))
+    at_start = {"lora_path": files["whole"], "lora_merge_mode": "merge"}
+    made = pair({"resident": 0.4}, **(at_start if state == "merged at start" else {}))
+    rank, ours = made.rank, made.ours
+    loaded, other = rank.dit().to(rank.device), rank.dit(seed=7)
+    new = {n: other.get_parameter(n) for n in ("a.0.k.weight", "b.1.up.weight", "head.weight")}
+    for name, value in new.items():
+        loaded.get_parameter(name).copy_(value)
+    theirs = pipeline({"transformer": loaded})
+    for each in (theirs,) if state == "merged at start" else (ours, theirs):
+        setting("whole", files, merge_mode="dynamic" if state == "dynamic" else "merge")(each)
+        if state == "unmerged":
+            each.unmerge_lora_weights()
+    updating(new)(ours)
+    seen = [rank.assert_serves(ours.modules["transformer"], loaded)]
+    for call in (setting("part", files, merge_mode="merge"), lambda p: p.unmerge_lora_weights()):
+        call(ours), call(theirs)
+        seen.append(rank.assert_serves(ours.modules["transformer"], loaded))
+    assert not torch.equal(*seen[1:]) and torch.equal(seen[0], seen[2]) == (state == "unmerged")
+
+
+@only_on("1.0.1")
+@pytest.mark.parametrize("resident", [0.0, 0.4])
+def test_adapters_for_one_request(pair, files, resident):
+    from sglang.multimodal_gen.configs.sample.lora import LoRAAdapterRequest
+
+    made = pair({"resident": resident})
+    (streamed,) = made.rank.streamer.models
+
+    def using(*names):
+        adapters = tuple(LoRAAdapterRequest(name, files[name]) for name in names) or None
+        return lambda pipeline: pipeline.apply_request_lora(adapters)
+
+    seen = {
+        names: (made.both(using(*names)), streamed.variant)
+        for names in [(), ("whole",), ("part",), ("whole", "part")]
+    }
+    assert len({output for output, _ in seen.values()}) == 4
+    assert [variant for _, variant in seen.values()] == [0, 21, 7, 21]
+    using()(made.ours)
+    assert (streamed.variant, streamed.resident_bytes > 0) == (0, resident > 0)
+    assert made.both(using()) == seen[()][0]
 
 
 def test_weights_read_back_and_update_under_their_wrapped_names(pair, files):

@@ -2,12 +2,15 @@
 
 import ipaddress
 import json
+import time
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from releases import RELEASE, only_on
+from safetensors.torch import load_file, save_file
 from servers import (
     ON_GPU,
     TWO_RANKS,
@@ -58,6 +61,7 @@ def served(request, tiny_model, tmp_path_factory):
         specs["bare"] = [*model, "--chunkflow"], environment()
     if family == "wan":
         plain = [f"--chunkflow-{name}=off" for name in ("pack", "lockstep", "text-cache")]
+        plain += ["--api-key", "secret"] if RELEASE != "0.5.23" else []
         specs["plain"] = [*model, "--chunkflow", "--chunkflow-resident=0", *plain], environment()
     else:  # Too little for raw weights, so that residents stay packed.
         specs["capped"] = [*model, "--chunkflow", f"--chunkflow-memory={CAP}"], environment()
@@ -244,9 +248,16 @@ def test_weights_read_back_as_without_offload(served):
     assert ours["transformer"] == resident["transformer"]
 
 
+def write_in_fp32(name, folder):
+    """Other weights than the tiny model's, in the type that many checkpoints are published in."""
+    write_model(name, folder, seed=1)
+    for path in folder.glob("*/*.safetensors"):
+        save_file({key: 1.001 * value.float() for key, value in load_file(path).items()}, path)
+
+
 @only_wan
 def test_weights_updated_from_disk_give_the_bytes_of_no_offload(served, tiny_model, tmp_path):
-    write_model("wan-tiny", tmp_path / "other", seed=1)
+    write_in_fp32("wan-tiny", tmp_path / "other")
     clients = [served.servers[name].client for name in ("resident", "0.4", "1")]
     files = []
     for folder in (tmp_path / "other", tiny_model("wan")):
@@ -266,6 +277,41 @@ def test_stats_route_has_the_apps_access_rules(served):
     )
     assert ours["access-control-allow-origin"] == stock["access-control-allow-origin"]
     assert http.post("/v1/chunkflow/stats").status_code == 405
+
+
+@only_on("1.0.1")
+@only_wan
+def test_stats_route_needs_the_api_key(served):
+    http = served.servers["plain"].client.http
+    replies = [
+        http.get("/v1/chunkflow/stats", headers={"Authorization": given})
+        for given in ("", "Bearer wrong", "Bearer secret")
+    ]
+    assert [reply.status_code for reply in replies] == [401, 401, 200]
+
+
+@each_family
+def test_every_quality_tier(served):
+    servers, request = [served.servers[name] for name in ("0", "resident")], served.requests[1]
+    for quality in ("exact", "high", "lossless"):
+        (ours, _), (expected, _) = latents_with(servers, request, quality=quality)
+        assert ours == expected, quality
+
+
+@only_on("1.0.1")
+@only_wan
+def test_a_cancelled_request_stops_and_the_next_is_right(served):
+    client, log = served.servers["0.4"].client, served.servers["0.4"].log
+    before = log.read_text().count("[DenoisingStage] started")
+    body = {"prompt": "a", "size": "64x64", "num_frames": 5, "num_inference_steps": 200}
+    job = client.http.post("/v1/videos", json=body).json()["id"]
+    deadline = time.monotonic() + 300
+    while log.read_text().count("[DenoisingStage] started") == before:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert client.http.delete(f"/v1/videos/{job}").is_success
+    assert client.generate(served.requests[0]) == served.results["resident"][0][0]
+    assert "Stopped request" in log.read_text() and "200 steps in" not in log.read_text()
 
 
 def assert_on_loopback(server):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from releases import RELEASE, only_on
 from safetensors.torch import load_file, save_file
 from servers import ON_GPU, chunkflow_flags, environment, model_flags, running, two_requests
 
@@ -47,8 +48,9 @@ def tensors_body(tensors, **fields):
     return {"serialized_named_tensors": [payload], **fields}
 
 
-def script(weights, folder):
+def script(model, folder):
     """Each stage's calls. A request follows each stage."""
+    weights = weights_of(model)
     for name, seed, wanted in (("whole", 1, ""), ("part", 2, "to_k")):
         save_file(adapter(weights, seed, wanted), folder / f"{name}.safetensors")
 
@@ -60,6 +62,8 @@ def script(weights, folder):
     sent = tensors_body(adapter(weights, 3, "to_v"), weight_update_mode="lora_merge")
     table, matrix = "blocks.1.scale_shift_table", "blocks.2.attn2.to_k.weight"
     new = {table: -weights[table], matrix.replace(".w", ".base_layer.w"): -weights[matrix]}
+    from_disk = {"model_path": str(model), "target_modules": ["transformer"]}
+    again = set_lora("whole", lora_nickname="again"), ("/update_weights_from_disk", from_disk)
     return {
         "set": [set_lora("whole")],
         "switch": [set_lora("part", merge_mode="merge")],
@@ -68,6 +72,8 @@ def script(weights, folder):
         "unmerge": [unmerge],
         "update": [(update, tensors_body(new))],
         "adapter as tensors": [(update, sent)],
+        "first weights again": again,
+        "unmerge again": [unmerge],
     }
 
 
@@ -79,8 +85,8 @@ def follow(server, stages, *, has_adapter):
         assert reply.is_success, f"{route}: {reply.text}"
         return reply.json()
 
-    def observe():
-        file, (stats,) = client.generate(REQUEST), client.stats()
+    def observe(**fields):
+        file, (stats,) = client.generate(REQUEST, **fields), client.stats()
         assert stats.measured.latents_finite
         return SimpleNamespace(bytes=(file, stats.measured.latents_sha256), stats=stats)
 
@@ -90,7 +96,11 @@ def follow(server, stages, *, has_adapter):
             for call in calls:
                 post(*call)
         seen[stage] = seen["start"] if has_adapter and stage == "set" else observe()
-    seen["checksum"] = post("/get_weights_checksum", {"module_names": ["transformer"]})
+        if stage == "unmerge" and RELEASE != "0.5.23":
+            seen["own adapter"] = observe(lora=[{"name": "part", "scale": 2.0}])
+            seen["none again"] = observe()
+        if stage == "adapter as tensors":
+            seen["checksum"] = post("/get_weights_checksum", {"module_names": ["transformer"]})
     post("/release_memory_occupation", {})
     (seen["asleep"],) = client.stats()
     post("/resume_memory_occupation", {})
@@ -102,7 +112,7 @@ def follow(server, stages, *, has_adapter):
 @pytest.fixture(scope="module")
 def seen(tiny_model, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("changes"), tiny_model("wan")
-    stages = script(weights_of(model), folder)
+    stages = script(model, folder)
     specs = {"resident": (model_flags(model), environment())}
     for number, (name, values) in enumerate(SETTINGS.items()):
         flags = chunkflow_flags(*values)
@@ -129,8 +139,9 @@ def test_each_stage_changes_the_output(seen):
     outputs = {k: v.bytes[1] for k, v in seen["resident"].items() if hasattr(v, "bytes")}
     # On a GPU, wrapped layers have left their fused kernels for good, and round differently.
     assert outputs.pop("unmerge") == outputs["start"] or ON_GPU
-    assert outputs.pop("awake") == outputs["adapter as tensors"]
-    assert len(set(outputs.values())) == len(outputs) == 7
+    assert outputs.pop("awake") == outputs["unmerge again"]
+    changes = ["start", "set", "switch", "dynamic", "merge", "update", "adapter as tensors"]
+    assert len({outputs[stage] for stage in changes}) == 7
 
 
 @each_server
@@ -155,11 +166,27 @@ def test_updates_from_tensors(seen, name):
 
 
 @each_server
+def test_an_update_under_a_merged_adapter_outlasts_it(seen, name):
+    """Without ChunkFlow, SGLang skips the wrapped layers, so its earlier outputs are the truth."""
+    assert seen[name]["first weights again"].bytes == seen["resident"]["set"].bytes
+    assert seen[name]["unmerge again"].bytes == seen["resident"]["unmerge"].bytes
+
+
+@only_on("1.0.1")
+@each_server
+def test_an_adapter_for_one_request(seen, name):
+    assert_identical(seen, name, "own adapter", "none again")
+    own, without = seen[name]["own adapter"], seen[name]["none again"]
+    assert own.bytes != without.bytes == seen[name]["unmerge"].bytes
+    assert own.stats.cache_bytes == 0 < without.stats.cache_bytes
+
+
+@each_server
 def test_sleep_frees_the_residents_and_waking_changes_nothing(seen, name):
-    before, asleep = seen[name]["adapter as tensors"].stats, seen[name]["asleep"]
+    before, asleep = seen[name]["unmerge again"].stats, seen[name]["asleep"]
     assert (before.idle_bytes > before.fixed_bytes) == (SETTINGS[name][0] != "0")
     assert asleep.idle_bytes == asleep.fixed_bytes
-    assert_identical(seen, name, "awake")
+    assert seen[name]["awake"].bytes == seen["resident"]["unmerge"].bytes
 
 
 @each_server

@@ -19,7 +19,7 @@ from servers import (
     running,
     two_requests,
 )
-from test_serving import assert_identical
+from test_serving import assert_identical, write_in_fp32
 
 from sglang_chunkflow.lab.client import ServerError, Shape
 
@@ -39,20 +39,23 @@ def assert_settings(stats, resident, pack, lockstep):
     assert stats.streamed_bytes_per_step > 0
 
 
-@thorough
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [("qwen-image", (0, "off", "off")), ("z-image", (0, "on", "on"))],
-    ids=["qwen-image", "z-image"],
-)
-def test_one_rank(family, settings, tiny_model, tmp_path):
-    flags = model_flags(tiny_model(family))
+@pytest.mark.parametrize("family", ["qwen-image", pytest.param("z-image", marks=thorough)])
+def test_one_rank_and_an_update_from_fp32_files(family, tiny_model, tmp_path):
+    """Under offload, 1.0.1 would batch Qwen-Image's guidance. Both models have fused weights."""
+    flags, settings = model_flags(tiny_model(family)), (0, "on", "on")
     ours = [*flags, *chunkflow_flags(*settings)]
     specs = {"resident": (flags, environment()), "ours": (ours, environment())}
+    write_in_fp32(f"{family}-tiny", tmp_path / "other")
+    update = {"model_path": str(tmp_path / "other"), "target_modules": ["transformer"]}
     with running(specs, tmp_path) as servers:
-        results = outputs(servers, two_requests(family))
-    assert_identical(results["ours"], results["resident"])
-    assert_settings(results["ours"][-1][1][0], *settings)
+        before = outputs(servers, two_requests(family))
+        for server in servers.values():
+            server.client.http.post("/update_weights_from_disk", json=update).raise_for_status()
+        after = outputs(servers, two_requests(family))
+    for results in (before, after):
+        assert_identical(results["ours"], results["resident"])
+        assert_settings(results["ours"][-1][1][0], *settings)
+    assert before["ours"][0][0] != after["ours"][0][0]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """Weights that change in a running worker, and offload turned off and on."""
 
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
-from workers import each_setting
+from workers import WIDTH, each_setting
 
+from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.planning.residency import smallest_plan
 from sglang_chunkflow.streaming.binding import is_placeholder
 from sglang_chunkflow.streaming.stored import Stored
@@ -34,6 +36,65 @@ def test_updates_that_pack_worse_and_then_better(worker, settings):
     assert not torch.equal(rank.assert_serves(model, reference), first)
     update(old, model, reference)
     assert torch.equal(rank.assert_serves(model, reference), first)
+
+
+def fused_model(rank):
+    """Each block has one of SGLang's fused layers, which a checkpoint holds in two parts."""
+    from sglang.multimodal_gen.runtime.layers.linear import MergedColumnParallelLinear
+
+    alone = SimpleNamespace(world_size=1, rank_in_group=0)
+    torch.manual_seed(0)
+    blocks = [MergedColumnParallelLinear(WIDTH, [WIDTH] * 2, tp_group=alone) for _ in range(3)]
+    for parameter in (p for block in blocks for p in block.parameters()):
+        parameter.data = torch.randn(parameter.shape).bfloat16()
+    model = rank.model({"a": torch.nn.ModuleList(blocks)})
+    model.param_names_mapping = {
+        rf"^a\.(\d)\.{part}\.(.*)$": (r"a.\1.\2", index, 2) for index, part in enumerate("qk")
+    }
+    return model
+
+
+def weights_of(model):
+    from sglang.multimodal_gen.runtime.managers.memory_managers import layerwise_offload as stock
+
+    return {name: w.cpu().clone() for name, w in stock.iter_materialized_weights(model)}
+
+
+@pytest.mark.parametrize("manager", ["offload", "stock_offload"])
+def test_fp32_values_and_parts_of_fused_weights(worker, manager):
+    rank = worker()
+    model, reference = getattr(rank, manager)(fused_model(rank)), fused_model(rank)
+    old = weights_of(reference)
+    new = {f"a.{name}.weight": torch.randn(WIDTH, WIDTH) for name in ("2.k", "0.q", "2.q")}
+    update(new | {"a.1.k.bias": torch.randn(WIDTH)}, model, reference)
+    ours, expected = weights_of(model), weights_of(reference)
+    assert all(torch.equal(ours[name], expected[name]) for name in expected)
+    changed = [name for name in old if not torch.equal(ours[name], old[name])]
+    assert changed == ["a.0.weight", "a.1.bias", "a.2.weight"]
+
+
+@pytest.mark.parametrize("manager", ["offload", "stock_offload"])
+def test_one_bad_value_changes_nothing(worker, manager):
+    rank = worker()
+    model = rank.dit()
+    model.b[2].q.weight.data = model.b[2].q.weight.to(torch.float8_e4m3fn)
+    old = weights_of(getattr(rank, manager)(model))
+    good = {name: torch.ones_like(old[name]) for name in ("a.0.up.weight", "head.weight")}
+    for name, message in (("b.1.up.weight", "does not fit b.1.up"), ("b.2.q.weight", "quantised")):
+        with pytest.raises(ChunkFlowError, match=message):
+            update(good | {name: torch.ones(WIDTH, WIDTH)}, model)
+    assert all(torch.equal(w.float(), old[name].float()) for name, w in weights_of(model).items())
+
+
+@pytest.mark.gpu
+def test_parked_weights(worker):
+    rank = worker(resident=0.0)
+    model, reference = rank.pair()
+    model.park_non_layer_weights(force=True)
+    update({"head.weight": -reference.head.weight}, model, reference)
+    model.park_non_layer_weights(force=True)
+    model.restore_non_layer_weights()
+    rank.assert_serves(model, reference)
 
 
 @each_setting

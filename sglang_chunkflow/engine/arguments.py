@@ -86,13 +86,13 @@ def _build(arguments: Mapping[str, Any], construct: Callable[[dict[str, Any]], A
     from sglang_chunkflow.engine.ulysses import limits
 
     cpu_host.adjust_arguments(stock)
+    if settings is not None or exchange is not None:
+        versions.current().check_arguments(stock)
     if settings is not None:
         refusals.check_arguments(stock)
     if settings is not None or measure == "stock":
         placement.offload_dit(stock)
     server_args = construct(stock)
-    if settings is not None or exchange is not None:
-        versions.current().check_arguments(server_args)
     if settings is not None:
         refusals.check_resolved(server_args, settings)
     if exchange is not None:

@@ -1,11 +1,12 @@
 """Whether SGLang, as installed here, would load the plugin and let it hook every target."""
 
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
-from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.engine import plugin, targets, versions
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,20 @@ class Hooks:
     load_error: str | None
     auto_numa_bind: bool
     numa_bind_needs_numactl: bool
+    # The supported release that its source is nearest to, and the names in which the two differ.
+    nearest_release: str = ""
+    differing: tuple[str, ...] = ()
 
 
-def _hooked_names() -> Iterator[tuple[str, str]]:
-    for name, table in vars(targets).items():
-        if name.isupper() and isinstance(table, dict):
-            yield from table.items()
+def hooked_names(*modules: object) -> dict[str, str]:
+    """The rows of every table in these modules."""
+    values = (value for module in modules for name, value in vars(module).items() if name.isupper())
+    return {row: table[row] for table in values if isinstance(table, dict) for row in table}
 
 
-def unresolved_targets() -> dict[str, str]:
+def unresolved_targets(hooked: Mapping[str, str]) -> dict[str, str]:
     errors = {}
-    for target, hook in _hooked_names():
+    for target, hook in hooked.items():
         owner, _, attribute = target.rpartition(".")
         try:
             getattr(pkgutil.resolve_name(owner), attribute)
@@ -54,13 +58,19 @@ def inspect_hooks() -> Hooks:
     except Exception as error:
         load_error = str(error)
     allowed = envs.SGLANG_PLUGINS.get()
+    nearest, differing = versions.compare(__version__)
+    hooked = hooked_names(targets)
+    with suppress(ImportError):  # Of an SGLang that differs, which is reported.
+        hooked |= hooked_names(versions.module_of(nearest))
     return Hooks(
         sglang_version=__version__,
         entry_points=len(entry_points(group=plugins.GENERAL_PLUGINS_GROUP, name="chunkflow")),
         allowed_plugins=tuple(name.strip() for name in allowed.split(",")) if allowed else None,
-        targets=len(dict(_hooked_names())),
-        unresolved=unresolved_targets(),
+        targets=len(hooked),
+        unresolved=unresolved_targets(hooked),
         load_error=load_error,
         auto_numa_bind=envs.SGLANG_AUTO_NUMA_BIND.get(),
         numa_bind_needs_numactl=envs.SGLANG_NUMA_BIND_V2.get(),
+        nearest_release=nearest,
+        differing=tuple(differing),
     )

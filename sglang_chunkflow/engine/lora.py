@@ -4,8 +4,8 @@ SGLang's own arithmetic does the merging, on the device and one layer at a time,
 those of a resident model. Layers whose weights do not stream are left to SGLang altogether.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ def base_of(layer: Any) -> Any:
     return layer.base_layer if isinstance(layer, BaseLayerWithLoRA) else layer
 
 
+def is_wrapped(model: Any) -> bool:
+    return next(_layers(model), None) is not None
+
+
 def is_dynamic(layer: Any) -> bool:
     """Whether it adds an adapter's term to its output."""
     return isinstance(layer, BaseLayerWithLoRA) and layer.lora_active
@@ -52,24 +56,49 @@ def _streamed(pipeline: Any) -> dict[Any, BlockHooks]:
     return {model: hooks for model in pipeline.modules.values() if (hooks := hooks_of(model))}
 
 
+def _unpark(model: Any) -> None:
+    """`--performance-mode memory` parks the weights outside the blocks, and reuses the copies."""
+    if getattr(model, "_parked_non_layer_weights", None):
+        model.restore_non_layer_weights()
+        model._parked_non_layer_weights.clear()
+
+
 @contextmanager
-def _editing(pipeline: Any) -> Iterator[Iterable[Any]]:
-    streamed = _streamed(pipeline)
-    for model in streamed:
-        # `--performance-mode memory` parks the weights outside the blocks, and reuses the copies.
-        if model._parked_non_layer_weights:
-            model.restore_non_layer_weights()
-            model._parked_non_layer_weights.clear()
+def editing(models: Collection[Any]) -> Iterator[None]:
+    """Around any change to these models' weights or adapters."""
+    for model in models:
+        _unpark(model)
     try:
-        yield streamed
+        yield
     finally:
-        for model, hooks in streamed.items():
-            _note_variant(model, hooks)
-            hooks.editor.commit()
+        for model in models:
+            if hooks := hooks_of(model):
+                _note_variant(model, hooks)
+                hooks.editor.commit()
+
+
+@contextmanager
+def changing_bases(model: Any, names: Collection[str]) -> Iterator[None]:
+    """Around an update of these parameters. A merged adapter goes back on top of the new values.
+
+    SGLang would overwrite the merged weight, and lose the update at the next unmerge.
+    """
+    layers = [
+        layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, BaseLayerWithLoRA) and f"{name}.base_layer.weight" in names
+    ]
+    with ExitStack() as merges:
+        for layer in reversed(layers):
+            if layer.merged:
+                layer.unmerge_lora_weights()
+                merges.callback(layer.merge_lora_weights)
+            layer.cpu_weight = None
+        yield
 
 
 def change_adapters(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -> Any:
-    with _editing(pipeline):
+    with editing(_streamed(pipeline)):
         return original(pipeline, *args, **kwargs)
 
 
@@ -85,8 +114,9 @@ def switch_dynamic_adapters(original: Original, pipeline: Any, *args: Any, **kwa
 @contextmanager
 def keep_offload(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """For an adapter sent as tensors, SGLang would load the whole model onto the device."""
+    streamed = _streamed(pipeline)
     with (
-        _editing(pipeline) as streamed,
+        editing(streamed),
         without_managers(streamed),
         original(pipeline, *args, **kwargs) as loaded,
     ):
@@ -102,6 +132,7 @@ def load_adapter(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -
 
 def wrap_layers(original: Original, pipeline: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """SGLang would keep a view of every weight in the store, which unpacks them all for good."""
+    _unpark(model)  # Parked copies go by their names, which are about to change.
     with without_managers([model] if hooks_of(model) else []):
         return original(pipeline, model, *args, **kwargs)
 

@@ -83,6 +83,7 @@ STREAMING = {
     RUNTIME + "loader.component_loaders.component_loader.WeightOverrideComponentLoader"
     ".load_state_dict_model": "quantised:load_model",
     RUNTIME + "loader.fsdp_load.process_model_weights_after_loading": "quantised:finish_weights",
+    RUNTIME + "post_training.weights_updater._load_weights_into_module": "updates:load_weights",
     **LORA,
 }
 

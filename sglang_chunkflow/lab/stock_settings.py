@@ -60,7 +60,9 @@ def allowance(ours: RankStats) -> int:
     return ours.weight_bytes - ours.fixed_bytes + ours.lockstep_bytes + unhosted
 
 
-def candidates(lists: Sequence[BlockList], block_bytes: int) -> list[StockSettings]:
+def candidates(
+    lists: Sequence[BlockList], block_bytes: int, depths: Sequence[int] = (1, 2)
+) -> list[StockSettings]:
     """For each prefetch depth and lifetime, the most residents that fit in `block_bytes`.
 
     Where nothing fits, stock still runs, with its smallest settings.
@@ -69,7 +71,7 @@ def candidates(lists: Sequence[BlockList], block_bytes: int) -> list[StockSettin
     counts = [float(count) for count in range(longest + 1)]
     shares = [round(count / longest, 4) for count in range(1, longest)] if len(lists) > 1 else []
     found = []
-    for prefetch, lifetime in product((1, 2), ("permanent", "forward")):
+    for prefetch, lifetime in product(depths, ("permanent", "forward")):
         options = [StockSettings(prefetch, resident, lifetime) for resident in counts + shares]
         fitting = [option for option in options if option.block_bytes(lists) <= block_bytes]
         if not fitting:

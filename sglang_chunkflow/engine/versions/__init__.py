@@ -1,17 +1,25 @@
-"""The releases of SGLang that ChunkFlow supports: its two newest, with one module for each.
+"""The releases of SGLang that ChunkFlow supports: its two newest, with one module for each,
+and one file of fingerprints (`contract.py`).
 
 Importing this package imports neither SGLang nor a release's module.
 """
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Protocol
 
+from sglang_chunkflow.engine import contract
 from sglang_chunkflow.errors import ChunkFlowError
+
+logger = logging.getLogger(__name__)
 
 SUPPORTED = ("0.5.23", "1.0.1")
 INSTALL = f"pip install 'sglang[diffusion]>={SUPPORTED[0]},<={SUPPORTED[-1]}'"
+_NAMES_SHOWN = 12
 
 
 class Release(Protocol):
@@ -22,7 +30,7 @@ class Release(Protocol):
     STREAMING: Mapping[str, str]
     EXCHANGE: Mapping[str, str]
 
-    def check_arguments(self, server_args: Any) -> None:
+    def check_arguments(self, arguments: Mapping[str, Any]) -> None:
         """Refuses those of its own features that ChunkFlow cannot serve."""
 
     def available_host_bytes(self, pool_bytes: int) -> int:
@@ -36,17 +44,45 @@ def module_of(version: str) -> Release:
     return import_module(f"{__name__}.v{version.replace('.', '_')}")
 
 
+def listed(version: str) -> str | None:
+    """The supported release of this number. A local build's suffix does not count."""
+    release = version.partition("+")[0]
+    return release if release in SUPPORTED else None
+
+
+def compare(version: str) -> tuple[str, list[str]]:
+    """The supported release that the installed source is nearest to, and the names that differ."""
+    spec = find_spec("sglang")
+    assert spec is not None and spec.origin is not None
+    source = contract.Source(Path(spec.origin).parents[1])
+    releases = [release] if (release := listed(version)) else SUPPORTED[::-1]
+    found = ((release, contract.differing(release, source)) for release in releases)
+    return min(found, key=lambda pair: len(pair[1]))
+
+
+def mismatch(version: str, nearest: str, names: Sequence[str]) -> str:
+    shown = ", ".join(name.partition(":")[2] for name in names[:_NAMES_SHOWN])
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return f"This SGLang, {version}, differs from {nearest} in what ChunkFlow uses: {shown}{more}."
+
+
 @cache
 def installed() -> str:
-    """The supported release that the installed SGLang is."""
+    """The supported release that the installed SGLang is, or matches in all that we use."""
     from sglang.version import __version__
 
-    if (version := __version__.partition("+")[0]) in SUPPORTED:
-        return version
-    raise ChunkFlowError(
-        f"ChunkFlow supports SGLang {', '.join(SUPPORTED)}, and this is {__version__}. "
-        f"Run {INSTALL}, or leave out --chunkflow."
+    if release := listed(__version__):
+        return release
+    release, names = compare(__version__)
+    if names:
+        raise ChunkFlowError(
+            f"ChunkFlow supports SGLang {' and '.join(SUPPORTED)}. "
+            f"{mismatch(__version__, release, names)} Run {INSTALL}, or leave out --chunkflow."
+        )
+    logger.warning(
+        "ChunkFlow takes SGLang %s for %s, as all that it uses is the same.", __version__, release
     )
+    return release
 
 
 @cache

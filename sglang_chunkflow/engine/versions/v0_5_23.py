@@ -1,5 +1,6 @@
 """What is particular to SGLang 0.5.23."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
@@ -20,7 +21,7 @@ STREAMING = {
 EXCHANGE: dict[str, str] = {}
 
 
-def check_arguments(server_args: Any) -> None:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
     """It has no such feature."""
 
 

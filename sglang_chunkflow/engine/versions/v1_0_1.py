@@ -1,5 +1,6 @@
 """What is particular to SGLang 1.0.1."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,11 +31,11 @@ STREAMING = {
 EXCHANGE = {targets.ATTENTION + "_forward_in_qkv_format": _HERE + "attend_in_format"}
 
 
-def check_arguments(server_args: Any) -> None:
-    if server_args.pp_size > 1:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    if (arguments.get("pp_size") or 1) > 1:
         refuse("pipeline parallelism (--pp-size)")
     # It has a transport of its own, around which copies would not pause.
-    if envs.SGLANG_DIFFUSION_FLASHINFER_ULYSSES and server_args.ulysses_degree > 1:
+    if envs.SGLANG_DIFFUSION_FLASHINFER_ULYSSES and (arguments.get("num_gpus") or 1) > 1:
         refuse("FlashInfer's Ulysses (SGLANG_DIFFUSION_FLASHINFER_ULYSSES)")
 
 

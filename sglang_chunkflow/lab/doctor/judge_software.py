@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from sglang_chunkflow.engine.versions import INSTALL, SUPPORTED
+from sglang_chunkflow.engine.inspection import Hooks
+from sglang_chunkflow.engine.versions import INSTALL, SUPPORTED, listed, mismatch
 from sglang_chunkflow.lab.doctor.facts import Facts, Finding
 
 _INSTALL = f"Run: {INSTALL}"
@@ -24,14 +25,25 @@ def versions(facts: Facts) -> Iterator[Finding]:
             yield Finding("versions", "limit", f"{name} is missing, and a GPU needs it.", advice)
         else:
             yield Finding("versions", "problem", f"{name} is not installed.", advice)
-    sglang = facts.hooks.sglang_version if facts.hooks else packages["sglang"]
+    if facts.hooks:
+        yield from _contract(facts.hooks)
     torch = packages["torch"]
-    if sglang and _release(sglang) not in SUPPORTED:
-        message = f"ChunkFlow supports SGLang {', '.join(SUPPORTED)}, and this is {sglang}."
-        yield Finding("versions", "problem", message, _INSTALL)
-    elif torch and wanted and _release(torch) != wanted:
+    if torch and wanted and _release(torch) != wanted:
         message = f"SGLang asks for torch {wanted}, and this is {torch}. Its kernels may not load."
         yield Finding("versions", "limit", message, f"If the server fails, run: {INSTALL}")
+
+
+def _contract(found: Hooks) -> Iterator[Finding]:
+    version, nearest = found.sglang_version, found.nearest_release
+    differences = mismatch(version, nearest, found.differing)
+    if found.differing and listed(version):
+        advice = f"ChunkFlow was tested on {nearest} unmodified. Check it with `chunkflow ab`."
+        yield Finding("versions", "limit", differences, advice)
+    elif found.differing:
+        supported = f"ChunkFlow supports SGLang {' and '.join(SUPPORTED)}."
+        yield Finding("versions", "problem", f"{supported} {differences}", _INSTALL)
+    else:
+        yield Finding("versions", "ok", f"All that ChunkFlow uses of SGLang is as in {nearest}.")
 
 
 def hooks(facts: Facts) -> Iterator[Finding]:
