@@ -6,7 +6,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from servers import environment, model_flags, outputs, running, two_requests
+from releases import RELEASE
+from servers import ON_GPU, environment, model_flags, outputs, running, two_requests
 from test_serving import assert_identical
 
 from sglang_chunkflow.lab.client import ServerError
@@ -35,7 +36,8 @@ def test_fp8_made_at_load_gives_the_bytes_of_no_offload(served):
     assert_identical(served.results["ours"], served.results["resident"])
     (stats,) = served.results["ours"][-1][1]
     assert stats.weight_bytes <= served.cap and stats.raw_host_bytes < 0.7 * served.cap
-    assert "quantises to FP8 a layer at a time" in served.ours.log.read_text()
+    is_ours = RELEASE == "0.5.23" or not ON_GPU  # On a GPU, 1.0.1 does so by itself.
+    assert ("quantises to FP8 a layer at a time" in served.ours.log.read_text()) == is_ours
 
 
 def test_encoder_and_vae_are_offloaded_by_stock_with_its_tuning(served):
