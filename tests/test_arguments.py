@@ -123,6 +123,13 @@ def small_gpu(monkeypatch):
         monkeypatch.setattr(current_platform, name, lambda *_, a=answer, **__: a)
 
 
+def test_unified_memory_is_refused_only_with_the_flag(parse, small_gpu, monkeypatch):
+    monkeypatch.setattr(current_platform, "device_shares_host_memory", lambda: True)
+    with pytest.raises(SystemExit, match=r"unified memory.*Leave out --chunkflow"):
+        parse("--chunkflow")
+    assert activation_of(parse()) is None
+
+
 def placements(server_args):
     return [server_args.residency_mode(name) for name in ("transformer", "text_encoder", "vae")]
 

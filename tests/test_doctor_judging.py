@@ -89,6 +89,7 @@ FLAWS = [
     (linked(peer_access=True, nvlink=False), "limit topology", "share PCIe"),
     (linked(peer_access=False, nvlink=False), "limit topology", "through host memory"),
     (linked(peer_access=True, nvlink=None), "unchecked topology", "unknown"),
+    (second(unified_memory=True), "problem memory", "GPU 1 (H100) has unified memory"),
     (CAPPED, "limit memory", "fit in 30.0 GiB"),
     (CAPPED, "limit memory", "docker run --memory"),
     (host("memory", available_bytes=GIB), "limit memory", "add host memory"),

@@ -9,10 +9,14 @@ from sglang_chunkflow.device.protocol import Device
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU, as the driver describes it."""
+
     name: str
     memory_bytes: int
     # As in /sys/bus/pci/devices.
     bus_id: str | None
+    # Whether its memory is the host's.
+    unified_memory: bool = False
 
 
 def torch_cuda_version() -> str | None:
@@ -24,7 +28,10 @@ def list_cards() -> list[Card]:
     if not (torch.version.cuda and torch.cuda.is_available()):
         return []
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [Card(card.name, card.total_memory, _bus_id(at)) for at, card in enumerate(found)]
+    return [
+        Card(card.name, card.total_memory, _bus_id(at), bool(card.is_integrated))
+        for at, card in enumerate(found)
+    ]
 
 
 def _bus_id(index: int) -> str | None:

@@ -42,6 +42,11 @@ def refuse(feature: str) -> NoReturn:
 def check_arguments(arguments: Mapping[str, Any]) -> None:
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         refuse(f"{current_platform.device_name} devices")
+    if current_platform.device_shares_host_memory():
+        raise ChunkFlowError(
+            "ChunkFlow does not support a GPU with unified memory, such as the GB10 of a DGX "
+            "Spark: its host copy would hold the weights twice. Leave out --chunkflow."
+        )
     if arguments.get("enable_breakable_cuda_graph"):
         refuse("--enable-breakable-cuda-graph")
     for key, (untuned, instead) in _STOCK_TUNING.items():

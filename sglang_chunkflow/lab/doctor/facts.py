@@ -52,6 +52,8 @@ class Gpu:
     together_bytes_per_s: float | None = None
     # What stopped its trials.
     error: str | None = None
+    # Whether its memory is the host's.
+    unified_memory: bool = False
 
 
 @dataclass(frozen=True)

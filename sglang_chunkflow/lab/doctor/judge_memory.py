@@ -22,6 +22,13 @@ def _host_copies(facts: Facts) -> int:
 
 
 def host_memory(facts: Facts) -> Iterator[Finding]:
+    if unified := next((gpu for gpu in facts.gpus if gpu.unified_memory), None):
+        message = (
+            f"GPU {unified.index} ({unified.name}) has unified memory, so a host copy would hold "
+            "the weights twice."
+        )
+        yield Finding("memory", "problem", message, "Serve without --chunkflow.")
+        return
     memory, copies = facts.memory, _host_copies(facts)
     if memory.cgroup_version is None:
         message = "The cgroup cannot be read, so a container's memory limit would go unseen."

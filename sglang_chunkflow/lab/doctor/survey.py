@@ -83,7 +83,14 @@ def survey(pin_bytes: int) -> Hardware:
     gpus = []
     for index, card in enumerate(cards.list_cards()):
         node = system.read_numa_node_of(card.bus_id)
-        gpu = Gpu(index, card.name, card.memory_bytes, card.bus_id, node)
+        gpu = Gpu(
+            index,
+            card.name,
+            card.memory_bytes,
+            card.bus_id,
+            node,
+            unified_memory=card.unified_memory,
+        )
         gpus.append(_try_alone(gpu, nodes, nvml))
     pairs = tuple(
         Pair(
