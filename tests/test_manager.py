@@ -8,6 +8,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from sglang_chunkflow.device import packing
+from sglang_chunkflow.errors import ChunkFlowError
 
 
 @pytest.fixture
@@ -133,3 +134,33 @@ def test_fp32_norm_cache_fills_once_as_without_offload(offload):
         model.layerwise_offload_managers[0].release_after_use()
         model(x)
         assert all(b[1]._weight_fp32_cache is e for b, e in zip(model.blocks, first, strict=True))
+
+
+def copy_of(layer):
+    return nn.Parameter(layer.weight.clone(), requires_grad=False)
+
+
+def new_layer(old):
+    layer = nn.Linear(old.in_features, old.out_features)
+    layer.weight, layer.bias = copy_of(old), old.bias
+    return layer
+
+
+REPLACEMENTS = {
+    "assigned": lambda layers: setattr(layers[0], "weight", copy_of(layers[0])),
+    "in torch's table": lambda layers: layers[0]._parameters.update(weight=copy_of(layers[0])),
+    "with its layer": lambda layers: layers.add_module("0", new_layer(layers[0])),
+}
+
+
+@pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
+def test_a_replaced_parameter_fails_this_request_and_the_next(worker, replace):
+    rank = worker(resident=0.4, lockstep=True)
+    model, reference = rank.pair()
+    block = model.b[1]
+    block.up = nn.Sequential(block.up)  # As LoRA wraps it.
+    rank.assert_serves(model, reference)
+    once = block.down.register_forward_hook(lambda *_: once.remove() or replace(block.up))
+    for _ in range(2):
+        with pytest.raises(ChunkFlowError, match=r"replaced b\.1\.up\.weight.*without --chunkflow"):
+            rank.request(model)

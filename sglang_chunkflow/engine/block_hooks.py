@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from sglang_chunkflow.engine.parameter_check import ParameterCheck
 from sglang_chunkflow.streaming.block_cache import Cached
 from sglang_chunkflow.streaming.editor import Editor
 from sglang_chunkflow.streaming.host_store import HostBlock
@@ -33,6 +34,8 @@ def _hidden_bytes(tensors: Sequence[torch.Tensor]) -> int:
 
 
 class BlockHooks:
+    """The forward hooks that have each block's weights on the device while it runs."""
+
     def __init__(
         self,
         streamer: Streamer,
@@ -47,6 +50,7 @@ class BlockHooks:
         self.editor = Editor(self.model, streamer.device, self.free_device)
         self._streamer, self._compiled = streamer, compiled
         self._modules = [module for modules in lists for module in modules]
+        self._checks = list(map(ParameterCheck, self._modules, (b.weights for b in blocks)))
         self._handles: list[RemovableHandle] = []
         self._register()
 
@@ -102,6 +106,7 @@ class BlockHooks:
 
     def _leave(self, block: int, *_: object) -> None:
         self._streamer.leave(self.model, block)
+        self._checks[block].run()
 
 
 def hooks_of(model: object) -> BlockHooks | None:
