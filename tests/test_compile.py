@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from ranks import on_ranks
+from releases import RELEASE
 from torch import nn
 from workers import WIDTH, Block, each_setting, lone_group  # noqa: F401
 
@@ -74,7 +75,8 @@ def test_sglang_mounts_only_the_fused_kernels_that_stock_gets(worker, resident):
     model, reference = rank.pair()
     for _ in range(2):
         rank.assert_serves(model, reference)
-        assert fuses(reference) and not fuses(rank.stock_offload(rank.dit())) and not fuses(model)
+        assert fuses(reference)
+        assert fuses(model) == fuses(rank.stock_offload(rank.dit())) == (RELEASE != "0.5.23")
     rank.assert_serves(model, reference)
 
 
