@@ -42,6 +42,15 @@ CGROUPS = {
         },
         (1, 6000, 4000),
     ),
+    "version 2, in a group below the mounted one, with shared memory": (
+        {
+            "proc/self/cgroup": "0::/docker/abc/job\n",
+            V2 + "job/memory.max": "5000\n",
+            V2 + "job/memory.current": "4000\n",
+            V2 + "job/memory.stat": "file 3000\nshmem 2000\ninactive_file 1000\nactive_file 0\n",
+        },
+        (2, 5000, 2000),
+    ),
     "version 1 without a limit": (
         {"proc/self/cgroup": "4:memory:/\n", V1 + "memory.limit_in_bytes": "9223372036854771712"},
         (1, None, 800 * KIB),

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from test_updates import scattered, update
 from workers import each_setting
 
-from sglang_chunkflow.device import staging
+from sglang_chunkflow.device import host_memory, staging
 from sglang_chunkflow.device.host_memory import host_buffer
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming import relay
@@ -34,15 +34,17 @@ def refuse_pinning(rank, above_bytes):
 
 
 def leave_host_memory(monkeypatch, *amounts):
-    """Each reading gives the next amount, and then the last one."""
-    from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
+    """Each block that is copied finds the next amount, and then the last one."""
+    from sglang_chunkflow.engine import hosting
 
-    left = list(amounts)
-    monkeypatch.setattr(
-        host_memory_budget,
-        "shared_pool_available_bytes",
-        lambda: left.pop(0) if len(left) > 1 else left[0],
-    )
+    left, unbind = list(amounts), hosting.unbind
+
+    def finish_block(*arguments):
+        unbind(*arguments)
+        left[:] = left[1:] or left
+
+    monkeypatch.setattr(hosting, "unbind", finish_block)
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: left[0])
 
 
 def from_checkpoint(model, path):
@@ -93,13 +95,11 @@ def test_pinning_fails(worker, caplog, settings, limit, way):
 
 
 @each_setting
-def test_a_memory_limit_leaves_room_to_pin_only_some_blocks(worker, caplog, settings):
-    from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget as host
-
+def test_a_memory_limit_leaves_room_to_pin_only_some_blocks(worker, monkeypatch, caplog, settings):
     rank = worker(**settings)
-    budget = host.HostPinBudget(host.MIN_HOST_RESERVE_BYTES + 200 * KIB)
-    rank.assert_serves(*rank.pair(pin_budget=budget))
-    assert 0 < rank.stats().pinned_bytes <= 200 * KIB < rank.stats().host_bytes
+    leave_host_memory(monkeypatch, 3 * GIB, 3 * GIB, 2 * GIB)
+    rank.assert_serves(*rank.pair())
+    assert sorted(block.pinned for block in rank.streamer.models[0].blocks) == [0, 0, 0, 1, 1]
     assert len(warnings(caplog)) == 1
 
 
@@ -126,7 +126,7 @@ def test_blocks_beyond_host_memory_stream_from_the_checkpoint(
     worker, monkeypatch, tmp_path, caplog, settings
 ):
     rank, path = worker(**settings), tmp_path / "dit.safetensors"
-    leave_host_memory(monkeypatch, 100 * GIB, 100 * GIB, 2 * GIB)
+    leave_host_memory(monkeypatch, 20 * GIB, 20 * GIB, 3 * GIB)
     model, reference = rank.pair(from_checkpoint(rank.dit(), path))
     first, on_disk = rank.assert_serves(model, reference), path.read_bytes()
     blocks = rank.streamer.models[0].blocks

@@ -11,11 +11,10 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, pool_files
-from test_host_faults import from_checkpoint, leave_host_memory
+from ranks import on_forks, on_ranks, pool_files
+from test_host_faults import from_checkpoint
 
-from sglang_chunkflow.device import numa
-from sglang_chunkflow.engine import pinning
+from sglang_chunkflow.device import host_memory, numa
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.peers import gather_objects
 from sglang_chunkflow.streaming.pool import HostPool, digest_of
@@ -122,46 +121,72 @@ def test_ranks_that_cannot_see_each_other_say_so(caplog):
     assert "cannot share its host copy with 1 of" in caplog.text
 
 
-class Budget:
-    available_bytes, reserve_bytes, committed_bytes = 12 * SIZE, 2 * SIZE, 0
+def leave_beside_the_pool(monkeypatch, pids, nbytes):
+    """As the kernel has it: the pages of the pool's files count as used once they are written."""
+
+    def used():
+        return sum(512 * file.st_blocks for file in pool_files(pids).values())
+
+    limit = used() + nbytes
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: limit - used())
 
 
-def pin(rank, size, values, homes="00"):
-    pool, budget = HostPool(homes[rank], gather), Budget()
-    pinning.share_budget(pool, budget)
-    may_pin = pool.may_pin
-    pool.may_pin = lambda nbytes: time.sleep(0.05) or may_pin(nbytes)  # Time for a race.
-    dist.barrier()
-    held = [share(pool, value) for value in values[rank]]
-    dist.barrier()
-    pinning.share_budget(pool, budget)
-    dist.barrier()
-    pinned = sum(pool.pin(shared, lambda _: True) for shared in held)
-    return pinned, budget.available_bytes - budget.reserve_bytes
+@pytest.fixture
+def limited_pool(monkeypatch):
+    """Gives each rank its pool, limit and SGLang's budget, on a host with room to pin 9 buffers."""
+    from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget as host
 
+    from sglang_chunkflow.engine.pinning import PinLimit
 
-def test_ranks_share_one_pin_budget():
-    assert on_ranks(2, pin, [range(8)] * 2) == [(8, SIZE)] * 2
-    assert on_ranks(2, pin, [range(14)] * 2) == [(10, 0)] * 2
-    assert sum(pinned for pinned, _ in on_ranks(2, pin, [range(8), range(8, 16)])) == 10
+    def make(home, gather):
+        pool, pids = HostPool(home, gather), gather(os.getpid())
+        leave_beside_the_pool(monkeypatch, pids, host.MIN_HOST_RESERVE_BYTES + 9 * SIZE)
+        # Divided as on 1.0.1, which leaves nothing above its reserve.
+        budget = host.HostPinBudget(host_memory.available_bytes() // len(pids))
+        limit = PinLimit(len(pids))
+        limit.set_budget(budget)
+        limit.set_pool(pool)
+        limit.share_rest()
+        return pool, limit, budget
 
-
-def test_ranks_of_different_homes_do_not_both_take_the_last_of_the_budget():
-    assert sum(pinned for pinned, _ in on_ranks(3, pin, [range(5)] * 3, "012")) == 10
-
-
-def test_encoders_cannot_pin_what_the_pool_has_grown_by():
     gc.collect()
-    pool, budget = HostPool("0", lambda own: [own]), Budget()
-    budget.available_bytes += pool.held_bytes(only_pinned=True)
-    held = [share(pool, value) for value in range(6)]
-    pinning.share_budget(pool, budget)
-    left, merged = [], []
+    return make
+
+
+@pytest.mark.parametrize(
+    ("homes", "values", "pinned", "left"),
+    [
+        ("00", [range(5)] * 2, 2 * 5, 2),
+        ("00", [range(12)] * 2, 2 * 9, 0),
+        ("00", [range(7), range(7, 14)], 9, 0),
+        ("01", [range(7)] * 2, 9, 0),
+        ("00", [[], range(5)], 5, 2),
+    ],
+    ids=["with room", "without", "different bytes", "two nodes", "one rank is late"],
+)
+def test_ranks_pin_what_their_machine_holds_and_split_the_rest(
+    limited_pool, homes, values, pinned, left
+):
+    def work(rank):
+        pool, limit, budget = limited_pool(homes[rank], gather)
+        on_growth = pool.on_growth
+        # Time for a race between making a file and filling it.
+        pool.on_growth = lambda nbytes: time.sleep(0.03) or on_growth(nbytes)
+        held = [share(pool, value) for value in values[rank]]
+        limit.share_rest()
+        return sum(pool.pin(shared, lambda _: True) for shared in held), budget.spendable_bytes
+
+    pins, spendable = zip(*on_forks(2, work), strict=True)
+    assert sum(pins) == pinned and spendable == (left * SIZE,) * 2
+
+
+def test_encoders_cannot_pin_what_the_pool_has_grown_by(limited_pool):
+    pool, _, budget = limited_pool("0", lambda own: [own])
+    held, left, merged = [share(pool, value) for value in range(6)], [], []
     for value, base in enumerate(held, 6):
         merged.append(pool.share(torch.full_like(base, value), base))
-        left.append((budget.available_bytes - budget.reserve_bytes) // SIZE)
-    # Past the budget the bases are unpinned.
-    assert left == [3, 2, 1, 0, 4, 4]
+        left.append(budget.spendable_bytes // SIZE)
+    assert left == [2, 1, 0, 0, 0, 0]
 
 
 @pytest.fixture
@@ -175,17 +200,14 @@ def container(worker, monkeypatch):
         gc.collect()
         rank, pool = worker(resident=0.0, pack=False), HostPool("0", lambda own: [own])
         block = sum(parameter.nbytes for parameter in rank.dit().a[0].parameters())
-        limit = GIB + pool.held_bytes() + spare + 5 * block // 2
         monkeypatch.setattr(siblings, "host_pool", lambda: pool)
-        # As the kernel has it: the pool is among the cached files, so the use never grows.
-        monkeypatch.setattr(host, "cgroup_memory_limit_bytes", lambda **_: (limit, GIB))
-        leave_host_memory(monkeypatch, limit - GIB)
+        leave_beside_the_pool(monkeypatch, [os.getpid()], spare + 5 * block // 2)
         return rank
 
     return make
 
 
-def test_the_pool_counts_against_a_containers_limit(container, tmp_path):
+def test_the_pool_counts_once_against_a_containers_limit(container, tmp_path):
     rank = container()
     rank.assert_serves(*rank.pair(from_checkpoint(rank.dit(), tmp_path / "dit.safetensors")))
     blocks = rank.streamer.models[0].blocks

@@ -3,6 +3,7 @@
 On a CPU, plain torch stands in for the FP8 and GGUF kernels.
 """
 
+import inspect
 import logging
 from types import SimpleNamespace
 
@@ -10,10 +11,11 @@ import gguf
 import pytest
 import torch
 from plugins.feature_aids import fp8_linear
+from releases import only_on
 from safetensors.torch import save_file
 from sglang.multimodal_gen.runtime.distributed import parallel_state
 from sglang.multimodal_gen.runtime.layers.linear import ReplicatedLinear
-from sglang.multimodal_gen.runtime.layers.quantization import fp8
+from sglang.multimodal_gen.runtime.layers.quantization import fp8, weight_only_fp8
 from sglang.multimodal_gen.runtime.layers.quantization import gguf as sglang_gguf
 from sglang.multimodal_gen.runtime.layers.quantization.rowwise_fp8 import RowwiseFp8Config
 from sglang.multimodal_gen.runtime.loader.component_loaders import component_loader
@@ -33,7 +35,7 @@ from torch import nn
 from workers import WIDTH, each_setting
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.units import KIB
+from sglang_chunkflow.units import GIB, KIB
 
 BLOCKS, Q8 = 12, gguf.GGMLQuantizationType.Q8_0
 SHAPES = {"up": (4 * WIDTH, WIDTH), "down": (WIDTH, 4 * WIDTH)}
@@ -105,7 +107,7 @@ def load(tmp_path, monkeypatch):
             lambda weight, kind, to: torch.tensor(gguf.dequantize(weight.numpy(), kind)).to(to),
         )
 
-    def load(rank, config, store, *, streamed=True):
+    def load(rank, config, store, *, streamed=True, **plan_options):
         torch.manual_seed(0)
         tensors = {f"head.{n}": w.bfloat16() for n, w in nn.Linear(WIDTH, WIDTH).named_parameters()}
         for layer, shape in LAYERS.items():
@@ -121,9 +123,9 @@ def load(tmp_path, monkeypatch):
             explicit_residency_mode=lambda _: "layerwise-offload" if streamed else None,
         )
         plan = WeightLoadPlan.for_component(
-            checkpoint_load_device=rank.device,
             needs_device_weight_postprocess=_needs_device_weight_postprocess(config),
             component_starts_on_cpu=streamed,
+            **{"checkpoint_load_device": rank.device, **plan_options},
         )
         return TransformerLoader().load_state_dict_model(
             model_cls=Dit,
@@ -151,19 +153,38 @@ def test_bytes_are_those_of_no_offload_within_a_cap(worker, load, settings, kind
     assert stats.weight_bytes <= CAP < stats.raw_host_bytes < 1.2 * BLOCKS * 8 * WIDTH**2
 
 
-@pytest.mark.parametrize("cap", [None, CAP])
-def test_fp8_is_made_a_layer_at_a_time_only_if_it_must_be(worker, load, monkeypatch, caplog, cap):
-    rank, stage, staged = worker(memory=cap), quantization_utils.stage_module_for_post_load, []
+@pytest.fixture
+def staged(monkeypatch):
+    """From where and to where SGLang takes each layer that it finishes by itself."""
+    stage, moves = quantization_utils.stage_module_for_post_load, []
 
     def note(layer, device):
-        staged.append((layer.weight.device.type, device))
+        moves.append((layer.weight.device.type, device))
         return stage(layer, device)
 
     monkeypatch.setattr(quantization_utils, "stage_module_for_post_load", note)
+    return moves
+
+
+@pytest.mark.parametrize("cap", [None, CAP])
+def test_fp8_is_made_a_layer_at_a_time_only_if_it_must_be(worker, load, staged, caplog, cap):
+    rank = worker(memory=cap)
     with caplog.at_level(logging.INFO):
         load(rank, *made_at_load())
     assert staged == [("cpu", rank.device)] * (len(LAYERS) if cap else 0)
     assert ("a layer at a time" in caplog.text) == bool(cap)
+
+
+@only_on("1.0.1")
+def test_sglangs_own_plan_for_a_layer_at_a_time_is_kept(worker, load, staged, caplog):
+    rank = worker(memory=CAP)
+    plan = {"checkpoint_load_device": torch.device("cpu")}
+    with caplog.at_level(logging.INFO):
+        model = load(rank, *made_at_load(), **plan, layerwise_postprocess_device=rank.device)
+    assert staged == [("cpu", rank.device)] * len(LAYERS) and "ChunkFlow" not in caplog.text
+    rank.offload(model)
+    rank.streamer.prepare()
+    rank.assert_serves(model, load(rank, *made_at_load(), streamed=False))
 
 
 @pytest.mark.gpu
@@ -209,3 +230,52 @@ def test_nunchaku_and_bitsandbytes_are_refused_by_name_unless_resident(worker, l
         with pytest.raises(ChunkFlowError, match=f"does not support {label}"):
             load(worker(), *named(name))
     assert len(load(worker(), *named(names["Nunchaku"]), streamed=False).blocks) == BLOCKS
+
+
+@pytest.fixture
+def row_scaled_dit(monkeypatch):
+    """Of Ideogram 4's layers. On a CPU, SGLang's own code is made to treat them as on a GPU."""
+    if not torch.cuda.is_available():
+        promote, names = weight_only_fp8._maybe_promote_fp8_weight, vars(weight_only_fp8)
+        monkeypatch.setitem(names, promote.__name__, promote)
+        exec(inspect.getsource(promote).replace('"cuda"', '"cpu"'), names)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 * GIB, 80 * GIB))
+
+    def linear(rows, columns):
+        layer = weight_only_fp8.WeightOnlyFP8Linear(columns, rows, bias=False)
+        layer.load_state_dict(stored_fp8()[1](torch.randn(rows, columns) / 8))
+        return layer
+
+    def make(rank):
+        torch.manual_seed(0)
+        blocks = (nn.Sequential(*(linear(*s) for s in SHAPES.values())) for _ in range(BLOCKS))
+        return rank.model({"blocks": nn.ModuleList(blocks)}, head=linear(WIDTH, WIDTH))
+
+    return make
+
+
+def weight_types(model):
+    return {weight.dtype for name, weight in model.named_parameters() if name.endswith("weight")}
+
+
+@each_setting
+def test_ideograms_weights_stay_fp8_within_the_cap(worker, row_scaled_dit, settings):
+    rank = worker(memory=CAP, **settings)
+    model, reference = rank.offload(row_scaled_dit(rank)), row_scaled_dit(rank).to(rank.device)
+    rank.streamer.prepare()
+    for _ in range(2):
+        rank.assert_serves(model, reference)
+    assert weight_types(reference) == {torch.bfloat16}
+    assert weight_types(model) == {torch.float8_e4m3fn}
+    held = {
+        w.untyped_storage().data_ptr(): w.untyped_storage().nbytes() for w in model.parameters()
+    }
+    assert sum(held.values()) <= CAP
+
+
+def test_ideograms_offloaded_encoder_stays_fp8_too(worker, row_scaled_dit):
+    rank = worker()
+    model, reference = rank.stock_offload(row_scaled_dit(rank)), row_scaled_dit(rank)
+    assert torch.equal(rank.plain(model), rank.plain(reference.to(rank.device)))
+    assert weight_types(model) == {torch.float8_e4m3fn}

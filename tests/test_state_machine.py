@@ -118,7 +118,7 @@ def test_life(worker, pipeline, files, monkeypatch, tmp_path, seed):  # noqa: F8
     settings = {"pack": seed % 4 < 3, "lockstep": seed % 2 == 0}
     rank = worker(seed, resident=(0.0, 0.4, None)[seed % 3], **settings)
     monkeypatch.setattr(staging, "PIECE_BYTES", 5 * KIB)
-    leave_host_memory(monkeypatch, *[100 * GIB] * rng.randrange(20), 2 * GIB)
+    leave_host_memory(monkeypatch, *[20 * GIB] * rng.randrange(20), 3 * GIB)
     ours = pipeline({n: from_checkpoint(rank.dit(i), tmp_path / n) for i, n in enumerate(NAMES)})
     theirs = pipeline({name: rank.dit(i).to(rank.device) for i, name in enumerate(NAMES)})
     for name in NAMES:

@@ -47,7 +47,7 @@ class Worker:
         from sglang_chunkflow.engine import rank as ranks
 
         server_args = SimpleNamespace(
-            enable_layerwise_nvtx_marker=False, enable_torch_compile=compiled
+            enable_layerwise_nvtx_marker=False, enable_torch_compile=compiled, num_gpus=1, nnodes=1
         )
         activation = SimpleNamespace(
             settings=Settings(**{"yielding": False, **settings}), measured=False

@@ -1,22 +1,47 @@
-"""Host buffers that a device can pin, and the speed of the link from them."""
+"""Host buffers that a device can pin, the room for them, and the speed of the link from them."""
 
+import ctypes
 import mmap
+import os
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+import psutil
 import torch
 
+from sglang_chunkflow.device import cgroups
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.units import MIB
 
 _PROBE_COPIES = 4
 _PROBE_ROUNDS = 5
 
+_mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_inherited: list[mmap.mmap] = []
+# A child lacks these pages and reuses their addresses, so it must never unmap them.
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_mappings))
+
+
+def available_bytes() -> int:
+    """What this process can still allocate, on the host and under a container's limit."""
+    under_limits = (limit.available_bytes for limit in cgroups.limits())
+    return min([psutil.virtual_memory().available, *under_limits])
+
+
+def trim_heap() -> None:
+    """glibc keeps freed tensors of up to 32 MiB, which then count as memory in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
 
 def host_buffer(nbytes: int) -> torch.Tensor:
-    """Bytes on pages of their own, since a page cannot be pinned twice."""
+    """Bytes on pages of their own, since a page cannot be pinned twice. No fork inherits them."""
     pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # After a fork, a write would move us to a copy of the page while the device keeps the old one.
+    pages.madvise(mmap.MADV_DONTFORK)
+    _mappings.add(pages)
     with suppress(OSError):  # Huge pages fill and pin faster, where the kernel has them.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)

@@ -2,20 +2,16 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
 
 import torch
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 from tqdm import tqdm
 
-from sglang_chunkflow.device.host_memory import Draft
-from sglang_chunkflow.device.protocol import Device
-from sglang_chunkflow.engine import pinning, versions
-from sglang_chunkflow.engine.rank import current_rank
+from sglang_chunkflow.device import host_memory
+from sglang_chunkflow.engine.rank import Rank
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.binding import unbind
 from sglang_chunkflow.streaming.host_store import HostBlock
-from sglang_chunkflow.streaming.pool import HostPool
 from sglang_chunkflow.units import GIB
 
 _HOST_RESERVE_BYTES = GIB
@@ -23,39 +19,41 @@ _HOST_RESERVE_BYTES = GIB
 
 def host_blocks(
     blocks: list[dict[str, torch.Tensor]],
-    device: Device,
-    pin_budget: Any | None,
+    rank: Rank,
     *,
+    may_pin: bool,
     pack: bool,
     cacheable: Collection[str],
     is_mapped: Callable[[torch.Tensor], bool],
 ) -> list[HostBlock]:
-    """Copy the blocks to the host and release their parameters. No budget means no pinning."""
+    """Copy the blocks to the host and release their parameters."""
     hosted: list[HostBlock] = []
-    rank = current_rank()
-    pool = rank.pool if rank else None
-    pin = partial(pinning.pin, device, pin_budget, pool)
-    pinning.share_budget(pool, pin_budget)
-    host = partial(HostBlock, pack=pack, pin=pin, cacheable=cacheable, pool=pool, draft=Draft())
+    device, pool, limit, draft = rank.device, rank.pool, rank.pin_limit, host_memory.Draft()
+    if pool and may_pin:
+        limit.set_pool(pool)
+
+    def pin(buffer: torch.Tensor) -> bool:
+        return may_pin and limit.pin(device, buffer)
+
+    limit.share_rest()  # Other ranks may still be pinning an encoder.
+    host = partial(HostBlock, pack=pack, pin=pin, cacheable=cacheable, pool=pool, draft=draft)
     doing = "ChunkFlow is packing" if pack else "ChunkFlow is copying"
     for parameters in tqdm(blocks, desc=doing, unit="block", mininterval=1):
-        block = host(parameters, device, mapped=_left_in_files(parameters, is_mapped, pool))
+        block = host(parameters, device, mapped=_left_in_files(parameters, is_mapped))
         for parameter in parameters.values():
             # Tells SGLang's kernel caches not to hold on to this weight's memory.
             vars(parameter)["_sglang_layerwise_offloaded"] = True
         unbind(block.weights, device.torch_device)
+        host_memory.trim_heap()
         hosted.append(block)
-    pinning.share_budget(pool, pin_budget)
     return hosted
 
 
 def _left_in_files(
-    parameters: dict[str, torch.Tensor],
-    is_mapped: Callable[[torch.Tensor], bool],
-    pool: HostPool | None,
+    parameters: dict[str, torch.Tensor], is_mapped: Callable[[torch.Tensor], bool]
 ) -> set[str]:
     """Nothing while a copy fits. After that, all that still lies in the checkpoint's mapping."""
-    available = versions.current().available_host_bytes(pool.held_bytes() if pool else 0)
+    available = host_memory.available_bytes()
     nbytes = sum(parameter.nbytes for parameter in parameters.values())
     if nbytes + host_memory_budget.HOST_COPY_RESERVE_BYTES <= available:
         return set()

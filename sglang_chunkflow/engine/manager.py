@@ -19,19 +19,13 @@ from sglang_chunkflow.engine import (
 )
 from sglang_chunkflow.engine.block_hooks import BlockHooks, hooks_of, without_managers
 from sglang_chunkflow.engine.block_parameters import block_parameters
-from sglang_chunkflow.engine.model_quirks import adapt_blocks
+from sglang_chunkflow.engine.model_quirks import adapt_blocks, keep_fp8_weights
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.rank import current_rank
 from sglang_chunkflow.engine.refusals import refuse
 from sglang_chunkflow.engine.weight_sizes import local_part
 from sglang_chunkflow.streaming.binding import is_placeholder
 from sglang_chunkflow.streaming.block_cache import BlockCache
-from sglang_chunkflow.streaming.streamer import Streamer
-
-
-def _streamer() -> Streamer | None:
-    rank = current_rank()
-    return rank.streamer if rank else None
 
 
 def configure(original: Original, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -39,13 +33,19 @@ def configure(original: Original, model: Any, *args: Any, **kwargs: Any) -> None
     is_dit = stock.is_dit_component_name(kwargs.get("component_name") or "")
     if is_dit:
         weight_sizes.remember_dit(model)
-    manager_class = stock.LayerwiseOffloadManager
-    if is_dit and _streamer() is not None:
-        stock.LayerwiseOffloadManager = ChunkFlowManager
+    rank = current_rank()
+    if rank is None or rank.settings is None:
+        return original(model, *args, **kwargs)
+    keep_fp8_weights(model)
+    rank.pin_limit.set_budget(kwargs.get("pin_budget"))
+    if not is_dit:
+        return original(model, *args, **kwargs)
+    manager_class, stock.LayerwiseOffloadManager = stock.LayerwiseOffloadManager, ChunkFlowManager
     try:
         original(model, *args, **kwargs)
     finally:
         stock.LayerwiseOffloadManager = manager_class
+    rank.pin_limit.share_rest()
 
 
 def is_offload_placeholder(original: Original, tensor: torch.Tensor) -> bool:
@@ -83,12 +83,11 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         # A block that takes cached keys would compile to other kernels than under stock offload.
         wants_cache = streamer.settings.text_cache is not False and not self._compiled
         self._cacheable = text_cache.cacheable_weights(self.model) if wants_cache else set()
-        # A CPU server turns pinning off only because stock offload would ask CUDA for it.
-        may_pin = self.pin_cpu_memory or self.device.type == "cpu"
         self._blocks = hosting.host_blocks(
             block_parameters(self.model, self.layers_attr_str, self.num_layers),
-            streamer.device,
-            self._pin_budget if may_pin else None,
+            rank,
+            # A CPU server turns pinning off only because stock offload would ask CUDA for it.
+            may_pin=self.pin_cpu_memory or self.device.type == "cpu",
             pack=streamer.settings.pack is not False,
             cacheable=self._cacheable,
             is_mapped=self._mapped_regions.holds,

@@ -40,6 +40,16 @@ def kept_parameters(model: torch.nn.Module) -> Iterator[torch.Tensor]:
             yield from layer.parameters()
 
 
+def keep_fp8_weights(model: torch.nn.Module) -> None:
+    """Ideogram 4's layers would swap each FP8 weight for a lasting BF16 one on the device.
+
+    Told that the matter is settled, they convert it in every call, which gives the same bits.
+    """
+    for layer in model.modules():
+        if "_fp8_dequant_decided" in vars(layer):
+            vars(layer)["_fp8_dequant_decided"] = True
+
+
 def adapt_blocks(blocks: Sequence[torch.nn.Module], device: Device) -> None:
     for block in blocks:
         outside_use.guard_moves(block)

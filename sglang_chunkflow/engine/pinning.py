@@ -1,42 +1,64 @@
-"""Books the DiT's pinned memory against SGLang's budget, which each rank takes for its own."""
+"""Decides how much host memory the DiT may pin, and leaves the rest to SGLang's components."""
 
 from typing import Any
 
 import torch
+from sglang.multimodal_gen.runtime.managers.memory_managers.host_memory_budget import HostPinBudget
 
+from sglang_chunkflow.device import host_memory
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.streaming.pool import HostPool
 
 
-def pin(device: Device, budget: Any | None, pool: HostPool | None, buffer: torch.Tensor) -> bool:
-    """No budget means no pinning. A pool has asked the budget already."""
-    if budget is None or pool is not None:
-        return budget is not None and device.pin(buffer)
-    if buffer.nbytes > budget.spendable_bytes or not device.pin(buffer):
-        return False
-    budget.request(component_name="ChunkFlow", weight_bytes=buffer.nbytes)
-    budget.track_storage(buffer.untyped_storage())
-    return True
+class PinLimit:
+    """What a machine of `ranks` ranks may still pin: its available memory, less SGLang's reserve.
 
-
-def share_budget(pool: HostPool | None, budget: Any | None) -> None:
-    """Makes it the machine's: the pool counts once, and the ranks split the rest for encoders.
-
-    Call it before the pool grows, and again after.
+    It is measured for each buffer. SGLang's budget is one reading from before the first, which
+    misses what packing frees, and on 0.5.23 takes a container's page cache for memory in use.
     """
-    if pool is None or budget is None:
-        return
-    reserve = vars(budget).setdefault("_chunkflow_reserve", budget.reserve_bytes)
-    total, ranks = budget.available_bytes - reserve, pool.ranks
-    streamed = pool.held_bytes(only_pinned=True)
 
-    def may_pin(nbytes: int) -> bool:
-        return nbytes + ranks * budget.committed_bytes <= total
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._reserve_bytes: int = HostPinBudget(host_memory.available_bytes()).reserve_bytes
+        self._budget: Any = None
+        self._pool: HostPool | None = None
 
-    def book(nbytes: int) -> None:
-        # Past the budget, the pool unpins the bases and spares that it has grown by.
-        own = max(0, total - (nbytes if may_pin(nbytes) else streamed)) // ranks
-        budget.reserve_bytes = budget.available_bytes - own
+    def set_budget(self, budget: Any) -> None:
+        """SGLang's, from which encoders and VAEs pin. It gets this rank's share of the room."""
+        if budget is not None and budget is not self._budget:
+            self._budget = budget
+            self._share(self._room_now())
 
-    pool.may_pin, pool.on_growth = may_pin, book
-    book(streamed)
+    def set_pool(self, pool: HostPool) -> None:
+        self._pool = pool
+        pool.may_pin = lambda nbytes: self._room_after(nbytes) >= 0
+        pool.on_growth = lambda nbytes: self._share(self._room_after(nbytes))
+
+    def pin(self, device: Device, buffer: torch.Tensor) -> bool:
+        """A pool has asked already."""
+        if self._pool:
+            return device.pin(buffer)
+        room = self._room_after(buffer.nbytes)
+        self._share(room)
+        return room >= 0 and device.pin(buffer)
+
+    def share_rest(self) -> None:
+        """Every rank must call it, so that none measures while another is allocating."""
+        if self._pool:
+            self._pool.barrier()
+        self._share(self._room_now())
+        if self._pool:
+            self._pool.barrier()
+
+    def _room_now(self) -> int:
+        return self._room_after(self._pool.held_bytes(only_pinned=True) if self._pool else 0)
+
+    def _room_after(self, nbytes: int) -> int:
+        """Once the pool pins `nbytes` in all or, without a pool, a new buffer takes that many."""
+        taken = self._pool.filled_bytes() if self._pool else 0
+        return host_memory.available_bytes() - self._reserve_bytes - (nbytes - taken)
+
+    def _share(self, room: int) -> None:
+        if (budget := self._budget) is not None:
+            spendable = max(0, room) // self._ranks
+            budget.available_bytes = budget.reserve_bytes + budget.committed_bytes + spendable

@@ -15,6 +15,7 @@ from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.engine import siblings
 from sglang_chunkflow.engine.activation import Activation
 from sglang_chunkflow.engine.meter import Meter
+from sglang_chunkflow.engine.pinning import PinLimit
 from sglang_chunkflow.streaming.peers import gather_objects
 from sglang_chunkflow.streaming.pilot import Outlook
 from sglang_chunkflow.streaming.pool import HostPool
@@ -63,6 +64,10 @@ class Rank:
     @cached_property
     def pool(self) -> HostPool | None:
         return siblings.host_pool()
+
+    @cached_property
+    def pin_limit(self) -> PinLimit:
+        return PinLimit(self.server_args.num_gpus // self.server_args.nnodes)
 
     @cached_property
     def meter(self) -> Meter | None:

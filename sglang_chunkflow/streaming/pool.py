@@ -8,6 +8,8 @@ new shared pages cost far more than the update that fills them.
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 import xxhash
@@ -21,6 +23,8 @@ _HASHED_AT_ONCE = 8 * MIB
 SPARES = 2
 # How much larger than its bytes a file may be.
 _MOST_WASTE = 0.1
+# The unit of `st_blocks`.
+_BLOCK_BYTES = 512
 
 
 def digest_of(buffer: torch.Tensor) -> str:
@@ -51,6 +55,20 @@ class HostPool:
         """By all of the machine's ranks together."""
         labels = {label for member in self._roster.members for label, _ in member.files()}
         return sum(label.capacity for label in labels if label.may_pin or not only_pinned)
+
+    def filled_bytes(self) -> int:
+        """The memory that the files which may be pinned have taken. A new one has taken none."""
+        filled: dict[str, int] = {}
+        for member in self._roster.members:
+            for label, link in member.files():
+                if label.may_pin and label.token not in filled:
+                    with suppress(OSError):  # Its holder may have let go of it.
+                        filled[label.token] = Path(link).stat().st_blocks * _BLOCK_BYTES
+        return sum(filled.values())
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it."""
+        self._roster.barrier()
 
     def share(
         self, private: torch.Tensor, replaces: torch.Tensor | None = None, slack: int = 0

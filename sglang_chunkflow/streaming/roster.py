@@ -58,6 +58,7 @@ class Roster:
         own = Member(
             machine, home, _link(self._board), _link(self._owned(new_descriptor(name))), name
         )
+        self._gather, self._own = gather, own
         local = [member for member in gather(own) if member.machine == machine]
         self.members = [member for member in local if name_of(member.board) == member.name]
         # Those that may share a file with this rank, itself included.
@@ -71,6 +72,9 @@ class Roster:
             )
         self._locks = self._owned(os.open((self.members or [own])[0].locks, os.O_RDWR))
         self._home_byte = 1 + [member.home for member in local].index(home)
+
+    def barrier(self) -> None:
+        self._gather(self._own)
 
     def post(self, uses: Uses) -> None:
         """Under the home's lock."""

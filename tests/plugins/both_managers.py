@@ -31,7 +31,7 @@ def manager_class(request, monkeypatch):
     plugin.install(
         {t: h for t, h in targets.SERVER.items() if h == "manager:is_offload_placeholder"}
     )
-    server_args = SimpleNamespace(enable_layerwise_nvtx_marker=False)
+    server_args = SimpleNamespace(enable_layerwise_nvtx_marker=False, num_gpus=1, nnodes=1)
     own = rank.Rank(server_args, SimpleNamespace(settings=Settings(resident=0, yielding=False)))
     own.device = CpuDevice()
     monkeypatch.setattr(rank, "_current", own)

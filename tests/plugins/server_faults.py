@@ -80,11 +80,10 @@ def no_pinning():
 
 
 def little_host_memory():
-    budget = RUNTIME + "managers.memory_managers.host_memory_budget"
+    """Enough to pin what lies in no file, and too little to copy the rest."""
+    from sglang_chunkflow.device import host_memory
 
-    @plugin_hook(budget + ".shared_pool_available_bytes", HookType.REPLACE)
-    def available():
-        return 2 << 30
+    host_memory.available_bytes = lambda: 3 << 30
 
 
 def no_plugin_in_workers():

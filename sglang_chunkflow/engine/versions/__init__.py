@@ -25,9 +25,6 @@ class Release(Protocol):
     def check_arguments(self, server_args: Any) -> None:
         """Refuses those of its own features that ChunkFlow cannot serve."""
 
-    def available_host_bytes(self, pool_bytes: int) -> int:
-        """What may still be allocated, while the ranks' shared pool holds `pool_bytes`."""
-
     def may_fuse_qkv(self) -> bool:
         """Whether Wan may project Q, K and V in one GEMM for the running request."""
 

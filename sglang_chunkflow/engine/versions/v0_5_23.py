@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
-
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.targets import LORA_LAYER
 from sglang_chunkflow.streaming.editor import place_of
@@ -22,16 +20,6 @@ EXCHANGE: dict[str, str] = {}
 
 def check_arguments(server_args: Any) -> None:
     """It has no such feature."""
-
-
-def available_host_bytes(pool_bytes: int) -> int:
-    available = host_memory_budget.shared_pool_available_bytes()
-    if pool_bytes and (
-        limit := host_memory_budget.cgroup_memory_limit_bytes(exclude_file_cache=True)
-    ):
-        # It counts the pool among a container's cached files, though it can never be dropped.
-        return min(available, limit[0] - limit[1] - pool_bytes)
-    return available
 
 
 def may_fuse_qkv() -> bool:

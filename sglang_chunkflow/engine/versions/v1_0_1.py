@@ -6,7 +6,6 @@ import torch
 from sglang.multimodal_gen import envs
 from sglang.multimodal_gen.runtime.layers.attention import ulysses_fp8_exchange
 from sglang.multimodal_gen.runtime.managers import forward_context
-from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 
 from sglang_chunkflow.engine import targets
 from sglang_chunkflow.engine.block_hooks import hooks_of
@@ -36,10 +35,6 @@ def check_arguments(server_args: Any) -> None:
     # It has a transport of its own, around which copies would not pause.
     if envs.SGLANG_DIFFUSION_FLASHINFER_ULYSSES and server_args.ulysses_degree > 1:
         refuse("FlashInfer's Ulysses (SGLANG_DIFFUSION_FLASHINFER_ULYSSES)")
-
-
-def available_host_bytes(pool_bytes: int) -> int:
-    return host_memory_budget.physical_host_memory_available_bytes()
 
 
 def may_fuse_qkv() -> bool:
