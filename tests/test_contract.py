@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 ENGINE = ROOT / "sglang_chunkflow/engine"
 NAMES = contract.recorded(RELEASE).keys()
 # Private names of torch's and of Python's.
-NOT_SGLANGS = {"_inductor", "_c10d_functional", "_local_tensor"}
+NOT_SGLANGS = {"_parameters", "_inductor", "_c10d_functional", "_local_tensor"}
 
 
 def trees(folder):
