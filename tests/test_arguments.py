@@ -201,6 +201,8 @@ def test_unlisted_sglang_that_differs_stops_only_chunkflow(
 def test_parallelism_that_goes_round_our_hooks_is_refused(parse, monkeypatch, ours):
     with pytest.raises(SystemExit, match=r"not support pipeline parallelism \(--pp-size\)"):
         parse(ours, "--num-gpus=2", "--pp-size=2")
+    with pytest.raises(SystemExit, match="not support --stage-deployment"):
+        parse(ours, "--stage-deployment=stages.yaml")
     monkeypatch.setenv("SGLANG_DIFFUSION_FLASHINFER_ULYSSES", "1")
     with pytest.raises(SystemExit, match="not support FlashInfer's Ulysses"):
         parse(ours, "--num-gpus=2", "--ulysses-degree=2")

@@ -79,6 +79,14 @@ def test_every_private_attribute_is_listed():
     assert unlisted_attributes() == set(), "add them with scripts/fingerprint"
 
 
+def test_every_name_in_the_quirks_is_listed():
+    """They are strings, so a rename in SGLang would turn a quirk off in silence."""
+    tree = ast.parse((ENGINE / "model_quirks.py").read_text())
+    texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    named = {text for text in texts if isinstance(text, str) and text.isidentifier()}
+    assert named <= {part for name in NAMES for part in name.partition(":")[2].split(".")}
+
+
 def test_the_two_releases_are_the_same_everywhere():
     old, new = versions.SUPPORTED
     assert contract.recorded(old).keys() == contract.recorded(new).keys()

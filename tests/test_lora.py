@@ -368,3 +368,22 @@ def test_merging_into_parked_weights(pair, files):
     model.restore_non_layer_weights()
     made.theirs.set_lora("whole", files["whole"])
     assert made.both() != made.both(lambda p: p.unmerge_lora_weights())
+
+
+@only_on("1.0.1")
+def test_a_parked_adapter_does_not_come_back_for_another_request(pair, files, tmp_path):
+    from sglang.multimodal_gen.configs.sample.lora import LoRAAdapterRequest
+
+    made = pair({"resident": 0.0})
+    model, reference = made.ours.modules["transformer"], made.theirs.modules["transformer"]
+    save_file(adapter(9), other := tmp_path / "other.safetensors")
+    for name, path in (("whole", files["whole"]), ("other", str(other))):
+        for pipeline in (made.ours, made.theirs):
+            pipeline.apply_request_lora((LoRAAdapterRequest(name, path),))
+        model.restore_non_layer_weights()
+        made.rank.assert_serves(model, reference)
+        # As SGLang parks them, which it does only on a GPU.
+        for key, parameter in model.named_parameters():
+            if key.startswith("head"):
+                model._parked_non_layer_weights[key] = parameter.detach().to("cpu", copy=True)
+                parameter.data = model._park_placeholder(parameter)

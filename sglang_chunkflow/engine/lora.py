@@ -102,15 +102,6 @@ def change_adapters(original: Original, pipeline: Any, *args: Any, **kwargs: Any
         return original(pipeline, *args, **kwargs)
 
 
-def switch_dynamic_adapters(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -> None:
-    """For one request. No weight changes, so the residents stay."""
-    try:
-        original(pipeline, *args, **kwargs)
-    finally:
-        for model, hooks in _streamed(pipeline).items():
-            _note_variant(model, hooks)
-
-
 @contextmanager
 def keep_offload(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """For an adapter sent as tensors, SGLang would load the whole model onto the device."""

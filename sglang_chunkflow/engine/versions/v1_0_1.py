@@ -29,7 +29,7 @@ STREAMING = {
     _MOSS + "_supports_paired_cfg_execution": _HERE + "may_pair_branches",
     _LTX + "_ltx2_stg_shared_prefix_block": _HERE + "first_unshared_block",
     targets.OFFLOAD + "LayerwiseOffloadManager.set_use_dtype": _HERE + "set_use_dtype",
-    targets.LORA_PIPELINE + "_switch_lora_layers": "lora:switch_dynamic_adapters",
+    targets.LORA_PIPELINE + "_switch_lora_layers": "lora:change_adapters",
     targets.LORA_LAYER + "merge_lora_weights": _HERE + "merge",
     targets.LORA_LAYER + "_restore_base_weight": _HERE + "restore_base",
 }
@@ -44,6 +44,8 @@ CPU = {
 def check_arguments(arguments: Mapping[str, Any]) -> None:
     if (arguments.get("pp_size") or 1) > 1:
         refuse("pipeline parallelism (--pp-size)")
+    if arguments.get("stage_deployment"):  # Its workers would get none of our options.
+        refuse("--stage-deployment")
     # It has a transport of its own, around which copies would not pause.
     if envs.SGLANG_DIFFUSION_FLASHINFER_ULYSSES and (arguments.get("num_gpus") or 1) > 1:
         refuse("FlashInfer's Ulysses (SGLANG_DIFFUSION_FLASHINFER_ULYSSES)")
