@@ -1,4 +1,4 @@
-"""Every environment variable that ChunkFlow reads."""
+"""Every environment variable that ChunkFlow reads or sets."""
 
 import os
 from typing import Literal
@@ -28,3 +28,13 @@ def measure_mode() -> MeasureMode:
 def nccl_orders_communicators() -> bool:
     """Whether NCCL runs all of a GPU's collectives in the order of their launch."""
     return os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT", "").strip() not in ("", "0")
+
+
+def keep_collectives_on_loopback() -> list[str]:
+    """Where gloo, NCCL and its status service listen. Returns the settings that it overrode."""
+    wanted = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if address := os.environ.get("NCCL_RAS_ADDR"):  # Unset, it is on localhost.
+        wanted["NCCL_RAS_ADDR"] = f"localhost:{address.rpartition(':')[2]}"
+    given = {name: os.environ.get(name, value) for name, value in wanted.items()}
+    os.environ.update(wanted)
+    return [f"{name}={value}" for name, value in given.items() if value != wanted[name]]

@@ -118,7 +118,7 @@ OPTIONS = (
         _parse_switch,
         "{auto,on,off}",
         "each of N sequence-parallel ranks fetches 1/N and gathers the rest "
-        "(default: auto, where peer links are faster than the host link)",
+        "(default: auto, which is off, as NCCL may deadlock on the gathers)",
     ),
 )
 

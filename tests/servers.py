@@ -28,8 +28,7 @@ def environment(*faults, measure=True, ranks=1):
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         "TEST_FAULTS": " ".join(faults),
-        # Measuring also keeps the ranks' rendezvous off the network, as a CPU server does anyway.
-        "CHUNKFLOW_MEASURE": "1" if measure or ON_GPU else "0",
+        "CHUNKFLOW_MEASURE": "1" if measure else "0",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
         **REPEATABLE,

@@ -9,16 +9,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 import toy
+from releases import only_on
 
 from sglang_chunkflow.device.cpu import CpuDevice
-from sglang_chunkflow.engine import plugin, targets
+from sglang_chunkflow.engine import plugin, targets, versions
 from sglang_chunkflow.settings import Settings
 
 
 @pytest.fixture
 def gate(monkeypatch):
     """`gate.transport` stands in for a transport, and notes whether the gate was shut."""
-    plugin.install(targets.COLLECTIVES)
+    plugin.install({**targets.COLLECTIVES, **versions.current().SERVER})
     from sglang_chunkflow.engine import rank as ranks
 
     server_args = SimpleNamespace(enable_layerwise_nvtx_marker=False)
@@ -134,6 +135,23 @@ def test_side_stream_exchange_until_its_stream_finishes(gate, usp, monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda: fake)
     sglang("layers.attention.layer").async_a2a_communicate([X, X], 2, None, None, True)
     assert gate.shut == [True] * 3
+
+
+@only_on("1.0.1")
+def test_partial_sums_of_two_tensor_parallel_ranks(gate, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
+    partials = sglang("distributed.device_communicators.tp_peer_partial.TpPeerPartials")()
+    partials.memops = SimpleNamespace(write=gate.transport, wait=gate.transport)
+    partials.publish_and_wait()
+    assert gate.shut == [True] * 2
+
+
+@only_on("1.0.1")
+def test_two_rank_ipc_gather_of_keys_and_values(gate):
+    state = sglang("distributed.device_communicators.ipc_kv_gather._State")
+    with pytest.raises(AttributeError):
+        state.gather(None, X, X)
+    assert gate.arbiter.pauses == 1
 
 
 def test_replicated_text_gather_opens_the_gate_when_it_raises(gate):

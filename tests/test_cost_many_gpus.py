@@ -119,30 +119,12 @@ def test_copies_wait_at_the_gate_and_gathers_do_not(start_s, gated, took_s, left
     assert (took, first_s, link.wait()) == pytest.approx((took_s, *left_s), abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("scenario", "shards"),
-    [
-        (ulysses(8), True),
-        (ulysses(40), True),
-        (ulysses(8, hosts=8), False),
-        (ulysses(8, PCIE), False),
-        (ulysses(8, replace(PCIE, exchange_share=1.49)), False),
-        (ulysses(8, replace(PCIE, exchange_share=1.5)), True),
-        (replace(ulysses(2), split=Split(cfg=2)), False),
-    ],
-)
-def test_auto_shards_where_peers_are_half_again_as_fast_as_the_host(scenario, shards):
-    assert Predictor(scenario, Settings()).shards == shards
-    assert not Predictor(scenario, Settings(shard=False)).shards
-
-
-def test_sharding_is_turned_off_where_launching_its_gathers_loses():
-    scenario = ulysses(8, replace(NVLINK, gather_launch_s=10e-3))
-    option = best_option(scenario, Settings(resident=0, pack=True), picks_exchange=True)
-    assert option.flags == ("--chunkflow-shard", "off")
-    assert (
-        best_option(scenario, Settings(0, shard=True, pack=True), picks_exchange=True).flags == ()
-    )
+def test_only_a_user_turns_sharding_on():
+    scenario, settings = ulysses(8), Settings(resident=0, pack=True)
+    option = best_option(scenario, settings, picks_exchange=False)
+    sharded = Predictor(scenario, replace(settings, shard=True))
+    assert sharded.choose().step.seconds < 0.9 * option.chosen.step.seconds
+    assert not option.predictor.shards and option.flags == ()
 
 
 @pytest.mark.parametrize("dit", DITS, ids=PRESETS)

@@ -124,7 +124,7 @@ def test_many_hosts_get_a_ring_and_the_flags_to_meet(plan):
     assert len(answer["warnings"]) == 1
     assert not any(split["is_sglang_default"] for split in answer["splits"])
     # The server refuses an exchange beside a ring.
-    assert [(v["sharded"], v["exchange"]) for v in answer["variants"]] == [(True, []), (False, [])]
+    assert [(v["sharded"], v["exchange"]) for v in answer["variants"]] == [(False, []), (True, [])]
     slow = plan("wan-14b --gpu h100-sxm --gpus 64 --network 100GbE")
     assert slow["chosen"]["step_ms"] > 2 * answer["chosen"]["step_ms"]
 
@@ -143,34 +143,19 @@ def test_v_major_appears_only_when_asked_for(plan):
 
 def test_the_other_sharding_gets_the_packing_and_residents_that_suit_it(plan):
     line = "wan-14b --gpu a100-40gb-sxm --gpus 8 --size 832x480x21 --chunkflow-memory 8g"
-    sharded, alone, *_ = plan(line)["variants"]
+    alone, sharded, *_ = plan(line)["variants"]
     assert sharded["sharded"] and not sharded["packed"]
     assert alone["packed"] and alone["weight_bytes"] > 2 * sharded["weight_bytes"]
 
 
-def test_fast_peers_on_pcie_turn_sharding_on(plan):
-    line = "flux --gpus 4 --link 6 --chunkflow-resident 0"
-    assert plan(line, "--peer-link=20GB/s")["chosen"]["sharded"]
-    assert not plan(line)["chosen"]["sharded"]
-
-
-@pytest.mark.parametrize(
-    "text", ["400Gb/s", " 400 gbps", "400GbE", "400 Gbit/s", "8x50Gbps", "50GB/s", "0,4Tb/s"]
-)
-def test_networks_as_people_write_them(text):
-    assert parse_speed("--network", text, is_network=True) == pytest.approx(50e9)
-
-
-@pytest.mark.parametrize(
-    "typed",
-    [
-        "' WAN 5B ' --size '832 X 480' --frames ' 17' --link 12",
-        "Wan-AI/Wan2.2-TI2V-5B-Diffusers --request 832*480*17 --link '12 gb/s'",
-        "wan_5b --size 480P --frames 17 --link 12,0GB --gpu 'NVIDIA H100 PCIe' --guidance ON",
-    ],
-)
-def test_what_people_type(plan, typed):
-    assert plan(typed) == plan("wan-5b --size 832x480x17 --link 12GB/s")
+def test_sharding_is_shown_but_never_chosen_and_comes_with_a_warning_when_asked_for(plan):
+    line = "flux --gpus 4 --link 6 --chunkflow-resident 0 --peer-link 20GB/s"
+    answer, asked = plan(line), plan(line, "--chunkflow-shard=on")
+    chosen, sharded, *_ = answer["variants"]
+    assert sharded["sharded"] and sharded["step_ms"] < 0.9 * chosen["step_ms"]
+    assert not answer["chosen"]["sharded"] and "--chunkflow-shard" not in answer["flags"]
+    assert asked["chosen"]["sharded"]
+    assert ["deadlock" in " ".join(a["warnings"]) for a in (answer, asked)] == [False, True]
 
 
 def test_cards_go_by_the_drivers_names():

@@ -1,7 +1,6 @@
 """What travels on `ServerArgs` from the launcher to each worker, and turns the hooks on there."""
 
-import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sglang_chunkflow.engine import plugin, targets, versions
@@ -21,7 +20,6 @@ class Activation:
 
     settings: Settings | None
     measured: bool
-    token: str = field(default_factory=lambda: secrets.token_hex(8))
     exchange: ExchangeSettings | None = None
 
     def __post_init__(self) -> None:
@@ -29,7 +27,7 @@ class Activation:
         plugin.install({**targets.SERVER, **versions.current().SERVER})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Activation, (self.settings, self.measured, self.token, self.exchange)
+        return Activation, (self.settings, self.measured, self.exchange)
 
 
 def activation_of(server_args: object) -> Activation | None:

@@ -18,6 +18,7 @@ from sglang_chunkflow.engine.meter import Meter
 from sglang_chunkflow.streaming.peers import gather_objects
 from sglang_chunkflow.streaming.pilot import Outlook
 from sglang_chunkflow.streaming.pool import HostPool
+from sglang_chunkflow.streaming.stall_monitor import StallMonitor
 from sglang_chunkflow.streaming.streamer import Streamer
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class Rank:
         self.server_args = server_args
         self.activation = activation
         self.settings = activation.settings
+        # Once it serves, and if its replica has other ranks.
+        self.monitor: StallMonitor | None = None
 
     @cached_property
     def device(self) -> Device:

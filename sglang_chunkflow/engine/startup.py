@@ -1,8 +1,5 @@
 """A worker's start-up: before its models load, and after."""
 
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from sglang.multimodal_gen.runtime.entrypoints.post_training.io_struct import (
@@ -13,7 +10,7 @@ from sglang.multimodal_gen.runtime.platforms import current_platform
 from sglang_chunkflow.engine import cpu_host, hints, plugin, stats_route, targets, versions
 from sglang_chunkflow.engine.activation import activation_of
 from sglang_chunkflow.engine.plugin import Original
-from sglang_chunkflow.engine.rank import Rank, current_rank, set_current_rank
+from sglang_chunkflow.engine.rank import Rank, set_current_rank
 from sglang_chunkflow.engine.ulysses import setup
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.streamer import Streamer
@@ -37,6 +34,9 @@ def start_scheduler(
     original(scheduler, server_args, *args, **kwargs)
 
     stats_route.answer_requests(rank, scheduler)
+    if server_args.num_gpus > 1 and (activation.settings or activation.exchange):
+        # Only now, since the replicas do load together.
+        plugin.install({**targets.RANKS, **versions.current().RANKS})
     if activation.exchange is not None:
         setup.start(rank, activation.exchange, scheduler.worker.pipeline.modules)
     if rank.streamer is None:
@@ -61,16 +61,3 @@ def _free_on_sleep(streamer: Streamer, handlers: dict[type, Original]) -> None:
         return sleep(requests)
 
     handlers[ReleaseMemoryOccupationReqInput] = free_and_sleep
-
-
-def rendezvous(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """Ranks of a trial server meet in a file, as torch's TCP store listens on every interface."""
-    rank = current_rank()
-    if rank is None or rank.server_args.nnodes != 1:
-        return original(*args, **kwargs)
-    if rank.activation.measured or current_platform.is_cpu():
-        path = Path(tempfile.gettempdir(), f"chunkflow-{rank.activation.token}-{os.getppid()}")
-        kwargs["distributed_init_method"] = f"file://{path}"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    return original(*args, **kwargs)

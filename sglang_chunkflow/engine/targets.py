@@ -12,6 +12,7 @@ _USP = RUNTIME + "layers.usp."
 _GROUP = RUNTIME + "distributed.group_coordinator.GroupCoordinator."
 _NORMS = RUNTIME + "layers.layernorm."
 _PROFILER = RUNTIME + "utils.perf_logger.StageProfiler."
+_SCHEDULER = RUNTIME + "managers.scheduler.Scheduler."
 _CORE = RUNTIME + "pipelines_core."
 DENOISING = _CORE + "stages.denoising.DenoisingStage."
 _SLEEP = _MEMORY + "memory_occupation_controller.MemoryOccupationController."
@@ -52,8 +53,9 @@ COLLECTIVES = {
 
 # In every process of a server that uses ChunkFlow or is being measured.
 SERVER = {
-    RUNTIME + "managers.scheduler.Scheduler.__init__": "startup:start_scheduler",
-    RUNTIME + "distributed.parallel_state.init_distributed_environment": "startup:rendezvous",
+    _SCHEDULER + "__init__": "startup:start_scheduler",
+    RUNTIME + "distributed.parallel_state.init_distributed_environment": "loopback:rendezvous",
+    _ARGS + "scheduler_endpoint_for": "loopback:scheduler_endpoint",
     RUNTIME + "entrypoints.http_server.create_app": "stats_route:create_app",
     OFFLOAD + "LayerwiseOffloadableModuleMixin.configure_layerwise_offload": "manager:configure",
     OFFLOAD + "is_offload_placeholder": "manager:is_offload_placeholder",
@@ -62,6 +64,15 @@ SERVER = {
     RUNTIME + "managers.gpu_worker.GPUWorker._execute_forward_common": "timeline:run_request",
     RUNTIME + "utils.perf_logger.capture_memory_snapshot": "timeline:memory_snapshot",
     **COLLECTIVES,
+}
+
+# In the workers of a server with several ranks, once they have loaded.
+RANKS = {
+    _SCHEDULER + "event_loop": "replica:event_loop",
+    _SCHEDULER + "recv_reqs": "replica:receive",
+    _SCHEDULER + "_return_item_result": "replica:reply",
+    _CORE + "executors.parallel_executor.ParallelExecutor._execute_stages": "replica:run_stages",
+    "torch.distributed.barrier": "replica:barrier",
 }
 
 LORA = {

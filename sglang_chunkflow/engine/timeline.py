@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang.multimodal_gen.runtime.disaggregation.roles import RoleType
 
+from sglang_chunkflow.engine import versions
 from sglang_chunkflow.engine.meter import Meter
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.publishing import publish
@@ -14,6 +15,7 @@ from sglang_chunkflow.engine.rank import current_rank
 from sglang_chunkflow.engine.ulysses.session import current_session
 from sglang_chunkflow.engine.weight_sizes import is_dit, stock_loaded_bytes
 from sglang_chunkflow.errors import says_out_of_memory
+from sglang_chunkflow.streaming.streamer import Streamer
 from sglang_chunkflow.units import MIB
 
 _SGLANG = "SGLang"
@@ -62,13 +64,20 @@ def run_request(original: Original, worker: Any, request: Any, **kwargs: Any) ->
         try:
             output = original(worker, request, **kwargs)
         except BaseException as error:
-            rank.streamer.fail_request(out_of_memory=says_out_of_memory(str(error)))
+            _stop_request(rank.streamer, error, str(error))
             raise
     if failure := getattr(output, "error", None):
-        rank.streamer.fail_request(out_of_memory=says_out_of_memory(failure))
+        _stop_request(rank.streamer, output, failure)
     elif (breakdown := rank.streamer.end_request()) and not is_warm_up:
         publish(rank.streamer, breakdown, worker.rank, metrics=rank.server_args.enable_metrics)
     return output
+
+
+def _stop_request(streamer: Streamer, outcome: object, message: str) -> None:
+    if versions.current().was_cancelled(outcome):
+        streamer.cancel_request()
+    else:
+        streamer.fail_request(out_of_memory=says_out_of_memory(message))
 
 
 def _pixels(requests: Iterable[Any]) -> tuple[int, int]:

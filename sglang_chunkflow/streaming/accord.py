@@ -33,12 +33,13 @@ class Accord:
         self.peers: Peers | None = None
         # The plan that this rank had to take in place of its own.
         self.imposed: Plan | None = None
+        self.is_alone = False
         self._obstacle: str | None = None
 
     def open(self, model: StreamedModel) -> None:
         """Decides whether this run is sharded."""
         self.peers = self.imposed = None
-        if (peers := self._available) is None:
+        if (peers := self._available) is None or self.is_alone:
             return
         digests = tuple(block.digest for block in model.blocks)
         ranks = peers.tell(_Opening(digests, model.is_relayed, peers.gathers, model.schedule))

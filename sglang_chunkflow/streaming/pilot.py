@@ -45,7 +45,7 @@ class Pilot:
         # Each step's end, and how many blocks it called.
         self._marks: list[tuple[Timestamp, int]] = []
         self._running = False
-        self.all_ranks_cache = False
+        self.all_ranks_cache = self.is_alone = False
 
     @property
     def is_tuning(self) -> bool:
@@ -58,6 +58,8 @@ class Pilot:
 
     def start(self, own: Outlook) -> None:
         """Every rank must call this at the same block. The slowest rank's figures count."""
+        if self.is_alone:
+            return self._start_alone(own)
         ranks = self._gather(replace(own, step_ms=self._timings()))
         if self._tuner is not None:
             steps = zip(self._script, zip(*(r.step_ms for r in ranks), strict=False), strict=False)
@@ -86,6 +88,12 @@ class Pilot:
 
     def stop(self) -> None:
         self.choices, self._running = self._usual, False
+
+    def _start_alone(self, own: Outlook) -> None:
+        """Without trials, so that this rank's tuners stay the same as the others'."""
+        share = self._first.lockstep and own.can_share
+        self.choices = self._usual = replace(self._first, lockstep=share)
+        self.all_ranks_cache, self._running = own.caches, False
 
     def _tuner_for(self, key: Hashable, share: bool) -> Tuner:
         first = replace(self._first, lockstep=self._first.lockstep and share)

@@ -129,6 +129,24 @@ class Streamer:
         self._trace.clear()
         self._steward.fail_request(out_of_memory=out_of_memory)
 
+    def cancel_request(self) -> None:
+        """Its steps count towards `auto`, but not its peaks of memory, which were cut short."""
+        self.end_run()
+        self.device.current_stream().synchronize()
+        self._ledger.read_finished()
+        self._steward.fail_request(out_of_memory=False)
+        self._steward.end_request()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Around work that the other ranks have no part in. No run may be open as it begins."""
+        self._pilot.is_alone = self._accord.is_alone = True
+        try:
+            yield
+        finally:
+            self._pilot.is_alone = self._accord.is_alone = False
+            self.end_run()
+
     @contextmanager
     def guided(self, branches: int, lockstep: Lockstep | None) -> Iterator[None]:
         """Around a step's passes. Without `lockstep` they can only run in turn."""

@@ -41,6 +41,13 @@ def dying_rank():
     Streamer.enter = enter_and_die
 
 
+def rank_faults():
+    """Prompts that make ranks differ. See `rank_faults.py`."""
+    import rank_faults
+
+    rank_faults.install()
+
+
 def one_gpu():
     """Every rank uses the first GPU. NCCL allows that only between hosts, so each poses as one."""
 

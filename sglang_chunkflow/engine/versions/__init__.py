@@ -21,6 +21,7 @@ class Release(Protocol):
     SERVER: Mapping[str, str]
     STREAMING: Mapping[str, str]
     EXCHANGE: Mapping[str, str]
+    RANKS: Mapping[str, str]
 
     def check_arguments(self, server_args: Any) -> None:
         """Refuses those of its own features that ChunkFlow cannot serve."""
@@ -30,6 +31,9 @@ class Release(Protocol):
 
     def may_fuse_qkv(self) -> bool:
         """Whether Wan may project Q, K and V in one GEMM for the running request."""
+
+    def was_cancelled(self, outcome: object) -> bool:
+        """`outcome` is what a request returned or raised."""
 
 
 def module_of(version: str) -> Release:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 
+from sglang_chunkflow.engine import replica
 from sglang_chunkflow.engine.plugin import Original
-from sglang_chunkflow.engine.targets import LORA_LAYER
+from sglang_chunkflow.engine.targets import LORA_LAYER, RUNTIME
 from sglang_chunkflow.streaming.editor import place_of
 
 _HERE = "versions.v0_5_23:"
@@ -18,6 +20,7 @@ STREAMING = {
     LORA_LAYER + "commit_merged_as_base": _HERE + "commit_as_base",
 }
 EXCHANGE: dict[str, str] = {}
+RANKS = {RUNTIME + "utils.hf_diffusers_utils.maybe_download_lora": _HERE + "find_adapter"}
 
 
 def check_arguments(server_args: Any) -> None:
@@ -36,6 +39,20 @@ def available_host_bytes(pool_bytes: int) -> int:
 
 def may_fuse_qkv() -> bool:
     return True
+
+
+def was_cancelled(outcome: object) -> bool:
+    return False
+
+
+def find_adapter(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Rank 0 looks first, while the others wait at a barrier."""
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        if dist.get_rank() == 0:
+            replica.fail_barrier(error)
+        raise
 
 
 # A LoRA layer copies its base when it is made, and keeps that copy for good. With these hooks

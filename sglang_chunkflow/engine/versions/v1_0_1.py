@@ -7,6 +7,7 @@ from sglang.multimodal_gen import envs
 from sglang.multimodal_gen.runtime.layers.attention import ulysses_fp8_exchange
 from sglang.multimodal_gen.runtime.managers import forward_context
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
+from sglang.multimodal_gen.runtime.managers.request_cancel_error import RequestCancelledError
 
 from sglang_chunkflow.engine import targets
 from sglang_chunkflow.engine.block_hooks import hooks_of
@@ -18,8 +19,13 @@ from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.streaming.editor import place_of
 
 _HERE = "versions.v1_0_1:"
+_TRANSPORTS = targets.RUNTIME + "distributed.device_communicators."
 
-SERVER: dict[str, str] = {}
+SERVER = {
+    _TRANSPORTS + "tp_peer_partial.TpPeerPartials.publish_and_wait": "collectives:exchange",
+    _TRANSPORTS + "ipc_kv_gather._State.gather": "collectives:exchange",
+}
+RANKS: dict[str, str] = {}
 STREAMING = {
     targets.DENOISING + "_should_batch_cfg": _HERE + "should_batch_guidance",
     targets.OFFLOAD + "LayerwiseOffloadManager.set_use_dtype": _HERE + "set_use_dtype",
@@ -44,6 +50,10 @@ def available_host_bytes(pool_bytes: int) -> int:
 
 def may_fuse_qkv() -> bool:
     return forward_context.request_allows_lossless()
+
+
+def was_cancelled(outcome: object) -> bool:
+    return isinstance(outcome, RequestCancelledError) or getattr(outcome, "cancelled", False)
 
 
 def should_batch_guidance(*_: Any, **__: Any) -> bool:

@@ -114,7 +114,7 @@ def topology(facts: Facts) -> Iterator[Finding]:
     if linked := list(filter(_is_linked, pairs)):
         message = (
             f"NVLink joins {_named(linked, len(pairs))}, so their collectives avoid PCIe. With "
-            "--chunkflow-shard, each of N sequence-parallel ranks can copy 1/N of the weights."
+            "--chunkflow-shard on, each of N sequence-parallel ranks can copy 1/N of the weights."
         )
         yield Finding("topology", "ok", message)
     advice = "Leave --chunkflow-yield on auto. It pauses copies for collectives where that pays."
@@ -125,7 +125,7 @@ def topology(facts: Facts) -> Iterator[Finding]:
     if pcie := [pair for pair in pairs if pair.nvlink is False and pair.peer_access]:
         message = (
             f"Collectives between {_named(pcie, len(pairs))} share PCIe with the weights. Sharded "
-            "fetches gain only if the server measures those links faster than the host's."
+            "fetches gain only if those links are faster than the host's."
         )
         yield Finding("topology", "limit", message, advice)
     if staged := [pair for pair in pairs if not pair.peer_access]:

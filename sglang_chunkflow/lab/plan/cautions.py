@@ -40,6 +40,8 @@ def _of_many_gpus(best: Option) -> Iterator[str]:
         yield "Ring attention needs SGLang's fa or sage_attn backend, and rounds unlike Ulysses."
     if best.settings.shard and split.sequence == 1:
         yield f"--chunkflow-shard on has no effect with {split}, as no GPUs share the tokens."
+    if best.predictor.shards:
+        yield "Sharded fetches gather beside the model's collectives, which NCCL says may deadlock."
     if exchange.v_first and scenario.dit.family != "flux":
         yield (
             "v-first is simulated with V taken out of the fused projection. Where that would "

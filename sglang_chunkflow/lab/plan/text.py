@@ -68,7 +68,7 @@ def _variants(answer: Answer) -> str:
     for point in answer["variants"]:
         exchange, shard = ",".join(point["exchange"]) or "flat", "on" if point["sharded"] else "off"
         times = _ms(point["step_ms"]), _ms(point["collective_ms"])
-        note = "chosen" * (point == answer["chosen"])
+        note = "chosen" if point == answer["chosen"] else "only if asked" * point["sharded"]
         copied = f"{point['wire_bytes'] / 1e9:.1f}"
         rows.append([exchange, shard, *times, copied, _gib(point["weight_bytes"]), note])
     return f"Sharding and exchanges, with {answer['split']} (simulated)\n{_columns(rows)}"

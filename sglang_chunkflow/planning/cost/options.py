@@ -57,14 +57,9 @@ def _if_faster(option: Option, other: Predictor, *flags: str) -> Option:
 
 
 def best_option(scenario: Scenario, settings: Settings, *, picks_exchange: bool) -> Option:
-    """It leaves alone what the user has set, and never picks a lossy exchange."""
+    """It leaves alone what the user has set, and never picks sharding or a lossy exchange."""
     predictor = Predictor(scenario, settings)
     option = Option(predictor, predictor.choose())
-    # A server's `auto` goes by the links alone, and does not count the time to launch gathers.
-    if settings.shard is None and scenario.split.sequence > 1:
-        other = Predictor(scenario, replace(settings, shard=not predictor.shards))
-        if CLOSE_ENOUGH * other.point(option.chosen.plan).step.seconds < option.chosen.step.seconds:
-            option = _if_faster(option, other, "--chunkflow-shard", "on" if other.shards else "off")
     if picks_exchange and (exchange := fastest_exchange(scenario)).names:
         other = Predictor(replace(scenario, exchange=exchange), option.settings)
         option = _if_faster(option, other, "--chunkflow-exchange", ",".join(exchange.names))

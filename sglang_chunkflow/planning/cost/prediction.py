@@ -9,7 +9,6 @@ from sglang_chunkflow.planning.cost.architecture import block_sizes
 from sglang_chunkflow.planning.cost.scenario import Exchange, Scenario
 from sglang_chunkflow.planning.cost.simulator import Policy, Step, simulate
 from sglang_chunkflow.planning.residency import Plan, fit_plan, plan_share
-from sglang_chunkflow.planning.sharding import MIN_PEER_ADVANTAGE
 from sglang_chunkflow.planning.tuning import SMALL_CHUNK_BYTES
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.units import format_size
@@ -64,10 +63,7 @@ class Predictor:
         self._room = min(self._most, free - self.activations)
         # As in the server, the estimate of activations never costs what the user asked for.
         self.budget = min(self._most, max(free - self.activations, asked))
-        ranks = scenario.split.sequence
-        gain = scenario.fabric.gather_bytes_per_s(ranks) / scenario.hardware.link_bytes_per_s
-        wanted = gain >= MIN_PEER_ADVANTAGE if settings.shard is None else settings.shard
-        self.shards = ranks > 1 and wanted
+        self.shards = bool(settings.shard) and scenario.split.sequence > 1
 
     def _least_bytes(self) -> int:
         return fit_plan(self._blocks, self.settings.resident or 0, 0).device_bytes
