@@ -10,7 +10,6 @@ _MEMORY = RUNTIME + "managers.memory_managers."
 OFFLOAD = _MEMORY + "layerwise_offload."
 _USP = RUNTIME + "layers.usp."
 _GROUP = RUNTIME + "distributed.group_coordinator.GroupCoordinator."
-_NORMS = RUNTIME + "layers.layernorm."
 _PROFILER = RUNTIME + "utils.perf_logger.StageProfiler."
 _SCHEDULER = RUNTIME + "managers.scheduler.Scheduler."
 _CORE = RUNTIME + "pipelines_core."
@@ -133,11 +132,6 @@ MEASURE = {
 
 # In workers on a host without a GPU.
 CPU = {
-    _NORMS + "_NormScaleShift.forward_cpu": "cpu_host:native_forward",
-    _NORMS + "_ScaleResidualNormScaleShift.forward_cpu": "cpu_host:native_forward",
-    "sglang.kernels.ops.diffusion.modulate.scale_shift_triton.fuse_scale_shift_kernel": (
-        "cpu_host:native_scale_shift"
-    ),
     _SLEEP + "_move_modules": "cpu_host:move_modules",
     "torch.get_device_module": "cpu_host:device_module",
 }

@@ -22,6 +22,7 @@ class Release(Protocol):
     STREAMING: Mapping[str, str]
     EXCHANGE: Mapping[str, str]
     RANKS: Mapping[str, str]
+    CPU: Mapping[str, str]
 
     def check_arguments(self, server_args: Any) -> None:
         """Refuses those of its own features that ChunkFlow cannot serve."""
@@ -34,6 +35,9 @@ class Release(Protocol):
 
     def was_cancelled(self, outcome: object) -> bool:
         """`outcome` is what a request returned or raised."""
+
+    def check_exchange(self) -> None:
+        """Refuses the running request if it wants an exchange that a strategy has replaced."""
 
 
 def module_of(version: str) -> Release:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch.distributed as dist
+from sglang.kernels.ops.diffusion.common.fallback_torch import fuse_scale_shift_kernel_native
 from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 
 from sglang_chunkflow.engine import replica
@@ -21,6 +22,13 @@ STREAMING = {
 }
 EXCHANGE: dict[str, str] = {}
 RANKS = {RUNTIME + "utils.hf_diffusers_utils.maybe_download_lora": _HERE + "find_adapter"}
+CPU = {
+    RUNTIME + "layers.layernorm._NormScaleShift.forward_cpu": _HERE + "native_forward",
+    RUNTIME + "layers.layernorm._ScaleResidualNormScaleShift.forward_cpu": _HERE + "native_forward",
+    "sglang.kernels.ops.diffusion.modulate.scale_shift_triton.fuse_scale_shift_kernel": (
+        _HERE + "native_scale_shift"
+    ),
+}
 
 
 def check_arguments(server_args: Any) -> None:
@@ -53,6 +61,20 @@ def find_adapter(original: Original, *args: Any, **kwargs: Any) -> Any:
         if dist.get_rank() == 0:
             replica.fail_barrier(error)
         raise
+
+
+def check_exchange() -> None:
+    """Its requests have no say in the exchange."""
+
+
+# The wheel has no CPU build of these three fused operators.
+def native_forward(_: object, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    # Through the class, as Dynamo loses a compiled method's `self` where a graph breaks.
+    return type(layer).forward_native(layer, *args, **kwargs)
+
+
+def native_scale_shift(_: object, *args: Any, **kwargs: Any) -> Any:
+    return fuse_scale_shift_kernel_native(*args, **kwargs)
 
 
 # A LoRA layer copies its base when it is made, and keeps that copy for good. With these hooks
