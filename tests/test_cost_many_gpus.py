@@ -120,7 +120,8 @@ def test_copies_wait_at_the_gate_and_gathers_do_not(start_s, gated, took_s, left
 
 
 def test_only_a_user_turns_sharding_on():
-    scenario, settings = ulysses(8), Settings(resident=0, pack=True)
+    scenario = ulysses(8, replace(NVLINK, link_bytes_per_s=5e9))
+    settings = Settings(resident=0, pack=True)
     option = best_option(scenario, settings, picks_exchange=False)
     sharded = Predictor(scenario, replace(settings, shard=True))
     assert sharded.choose().step.seconds < 0.9 * option.chosen.step.seconds

@@ -92,6 +92,7 @@ def test_flags_are_those_of_the_faster_way(plan, line, flags):
 
 def test_ulysses_wins_on_nvlink_unless_its_collectives_cross_pcie(plan):
     line = "wan-14b --gpu a100-sxm --gpus 2 --size 832x480x1 --link 5 --chunkflow-resident 0"
+    line += " --chunkflow-shard on"
     splits = {split["name"]: split["chosen"] for split in plan(line)["splits"]}
     assert splits["Ulysses 2"]["lockstep"] and not splits["CFG parallel 2"]["lockstep"]
     # Only GPUs that share the tokens split a fetch.
@@ -156,6 +157,25 @@ def test_sharding_is_shown_but_never_chosen_and_comes_with_a_warning_when_asked_
     assert not answer["chosen"]["sharded"] and "--chunkflow-shard" not in answer["flags"]
     assert asked["chosen"]["sharded"]
     assert ["deadlock" in " ".join(a["warnings"]) for a in (answer, asked)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "text", ["400Gb/s", " 400 gbps", "400GbE", "400 Gbit/s", "8x50Gbps", "50GB/s", "0,4Tb/s"]
+)
+def test_networks_as_people_write_them(text):
+    assert parse_speed("--network", text, is_network=True) == pytest.approx(50e9)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "' WAN 5B ' --size '832 X 480' --frames ' 17' --link 12",
+        "Wan-AI/Wan2.2-TI2V-5B-Diffusers --request 832*480*17 --link '12 gb/s'",
+        "wan_5b --size 480P --frames 17 --link 12,0GB --gpu 'NVIDIA H100 PCIe' --guidance ON",
+    ],
+)
+def test_what_people_type(plan, typed):
+    assert plan(typed) == plan("wan-5b --size 832x480x17 --link 12GB/s")
 
 
 def test_cards_go_by_the_drivers_names():

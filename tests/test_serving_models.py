@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 import pytest
 from servers import (
-    ON_GPU,
     TWO_RANKS,
     chunkflow_flags,
     environment,
@@ -25,8 +24,7 @@ from sglang_chunkflow.lab.client import ServerError, Shape
 
 pytestmark = pytest.mark.server
 
-# Gloo sees a closed socket at once. SGLang's NCCL groups may wait out torch's ten minutes.
-TIMEOUT_S = 660 if ON_GPU else 60
+TIMEOUT_S = 60
 TENSOR = ["--num-gpus=2", "--tp-size=2"]
 CFG = ["--num-gpus=2", "--enable-cfg-parallel"]
 RING = ["--num-gpus=2", "--ring-degree=2", "--ulysses-degree=1", "--attention-backend=torch_sdpa"]
@@ -66,9 +64,7 @@ def test_one_rank(family, settings, tiny_model, tmp_path):
         pytest.param("wan", RING, (0.4, "on", "on"), 1, id="ring", marks=thorough),
     ],
 )
-def test_two_ranks_and_then_one_dies(
-    family, parallel, settings, victim, tiny_model, tmp_path, pytestconfig
-):
+def test_two_ranks_and_then_one_dies(family, parallel, settings, victim, tiny_model, tmp_path):
     alone = model_flags(tiny_model(family))
     flags, variables = [*alone, *parallel], environment("dying_rank", ranks=2)
     variables["TEST_AIDS"] = "portable_ring" if parallel == RING else ""
@@ -89,8 +85,7 @@ def test_two_ranks_and_then_one_dies(
         for stats in ranks:
             assert_settings(stats, *settings)
             assert stats.pauses > 0 or parallel == RING
-        if not ON_GPU or pytestconfig.getoption("thorough"):
-            assert_death_leaves_nothing(servers["ours"], replace(first, prompt=f"die {victim}"))
+        assert_death_leaves_nothing(servers["ours"], replace(first, prompt=f"die {victim}"))
 
 
 def shared_memory_of(process):

@@ -112,6 +112,22 @@ def test_each_size_has_its_own_choices_and_the_table_is_bounded():
     assert len(machine.pilot._tuners) == MAX_SIZES
 
 
+def test_a_run_on_one_rank_alone_meets_nobody_and_leaves_its_trials_as_the_others_have_them():
+    def history(*, paints):
+        met = []
+        machine = Machine(lambda c: 100 + 20 * c.lockstep, lambda own: met.append(own) or [own])
+        for _ in range(MAX_RUNS):
+            machine.request()
+            if paints:
+                machine.pilot.is_alone = True
+                machine.request(replace(OUTLOOK, model=1))
+                machine.pilot.is_alone = False
+                del machine.history[-5:]
+        return machine.history, len(met)
+
+    assert history(paints=True) == history(paints=False)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_ranks_with_different_timings_and_memory_choose_alike(seed):
     barrier, posted = threading.Barrier(2, timeout=30), [None, None]
