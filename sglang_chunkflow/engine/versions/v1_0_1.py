@@ -1,12 +1,12 @@
 """What is particular to SGLang 1.0.1."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from sglang.multimodal_gen import envs
 from sglang.multimodal_gen.runtime.layers.attention import ulysses_fp8_exchange
 from sglang.multimodal_gen.runtime.managers import forward_context
-from sglang.multimodal_gen.runtime.managers.memory_managers import host_memory_budget
 from sglang.multimodal_gen.runtime.managers.request_cancel_error import RequestCancelledError
 
 from sglang_chunkflow.engine import targets
@@ -41,16 +41,12 @@ CPU = {
 }
 
 
-def check_arguments(server_args: Any) -> None:
-    if server_args.pp_size > 1:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    if (arguments.get("pp_size") or 1) > 1:
         refuse("pipeline parallelism (--pp-size)")
     # It has a transport of its own, around which copies would not pause.
-    if envs.SGLANG_DIFFUSION_FLASHINFER_ULYSSES and server_args.ulysses_degree > 1:
+    if envs.SGLANG_DIFFUSION_FLASHINFER_ULYSSES and (arguments.get("num_gpus") or 1) > 1:
         refuse("FlashInfer's Ulysses (SGLANG_DIFFUSION_FLASHINFER_ULYSSES)")
-
-
-def available_host_bytes(pool_bytes: int) -> int:
-    return host_memory_budget.physical_host_memory_available_bytes()
 
 
 def may_fuse_qkv() -> bool:
