@@ -22,6 +22,8 @@ TWO_RANKS = ["--num-gpus", "2", "--ulysses-degree", "2"]
 def environment(*faults, measure=True, ranks=1):
     if 0 < torch.cuda.device_count() < ranks:
         return environment(*faults, "one_gpu", measure=measure) | {"SGLANG_DIFFUSION_IPC_A2A": "0"}
+    if ranks > 1 and not ON_GPU:
+        faults += ("every_rank_on_cpu",)
     # On a GPU, garbage that is collected late would count in the memory that tests check.
     folders = ["plugins"] if ON_GPU else ["plugins", "quick_start"]
     path = [*(str(Path(__file__).parent / name) for name in folders), os.environ.get("PYTHONPATH")]

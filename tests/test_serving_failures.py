@@ -125,11 +125,10 @@ def test_a_failure_on_one_rank_ends_both(tiny_model, tmp_path, parallel, victim)
         assert_all_end_within_a_minute(servers["ours"], f"fail on {victim}")
 
 
-@pytest.mark.parametrize(
-    "release", [pytest.param(RELEASE, marks=() if RELEASE == "0.5.23" else pytest.mark.thorough)]
-)
-def test_control_calls_reach_both_replicas(tiny_model, tmp_path, release):
+def test_control_calls_reach_both_replicas(tiny_model, tmp_path, pytestconfig):
     """0.5.23's barrier would have the first replica wait for the second, which is asked later."""
+    if RELEASE != "0.5.23" and not pytestconfig.getoption("thorough"):
+        pytest.skip("runs with --thorough")
     model, path = tiny_model("wan"), tmp_path / "adapter.safetensors"
     save_file(adapter(weights_of(model), 1, "to_"), path)
     with start(tiny_model, tmp_path, ["--num-gpus=2", "--dp-size=2", *STREAMED]) as servers:

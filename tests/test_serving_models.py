@@ -27,7 +27,8 @@ pytestmark = pytest.mark.server
 TIMEOUT_S = 60
 TENSOR = ["--num-gpus=2", "--tp-size=2"]
 CFG = ["--num-gpus=2", "--enable-cfg-parallel"]
-RING = ["--num-gpus=2", "--ring-degree=2", "--ulysses-degree=1", "--attention-backend=torch_sdpa"]
+RING = ["--num-gpus=2", "--sp-degree=2", "--ring-degree=2", "--ulysses-degree=1"]
+RING += ["--attention-backend=torch_sdpa"]
 thorough = pytest.mark.thorough
 
 
@@ -120,7 +121,7 @@ def assert_death_leaves_nothing(server, fatal):
         server.client.generate(fatal)
     assert still_running_after(TIMEOUT_S, gated) == []
     assert not server.client.is_healthy()
-    with pytest.raises(ServerError, match="restart the server"):
+    with pytest.raises(ServerError, match="503"):
         server.client.generate(fatal)
 
     server.process.terminate()

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from ranks import pool_files
+from releases import RELEASE
 from safetensors.torch import save_file
 from servers import environment, latents_with, model_flags, running, two_requests
 from test_serving_changes import adapter, weights_of
@@ -143,7 +144,9 @@ def test_the_ranks_hold_one_packed_copy_between_them(served):
         if copies == 1 and name != "updated":
             assert stage.held == pytest.approx(rank.host_bytes, rel=0.01)
         spares = SPARES / sum(entry.blocks for entry in rank.block_lists)
-        assert 0.99 * copies <= stage.held / rank.host_bytes <= 1.04 * (copies + spares)
+        # 1.0.1 lets the replaced weights go on unmerging.
+        least = 1 if (name, RELEASE) == ("unmerged", "1.0.1") else copies
+        assert 0.99 * least <= stage.held / rank.host_bytes <= 1.04 * (copies + spares)
 
 
 def test_nothing_is_left_after_kill_9(served):

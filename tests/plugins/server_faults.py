@@ -65,6 +65,17 @@ def one_gpu():
         pass
 
 
+def every_rank_on_cpu():
+    """On a CPU, SGLang 1.0.1 counts no ranks for replicas or for CFG parallel."""
+    arguments = RUNTIME + "server_args.server_args.ServerArgs"
+
+    @plugin_hook(arguments + "._adjust_parallelism", HookType.AROUND)
+    def keep_count(original, server_args):
+        asked = server_args.num_gpus
+        original(server_args)
+        server_args.num_gpus = asked
+
+
 def trials_on_cpu():
     """`auto` runs its trials on a CPU too, and takes the link for too fast to rule any out."""
     from sglang_chunkflow.device import cpu, readiness
