@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from servers import TWO_RANKS, environment, model_flags, running, two_requests
 from test_serving import assert_on_loopback
 from test_serving_changes import adapter, weights_of
-from test_serving_models import CFG, RING, TENSOR, still_running_after
+from test_serving_models import CFG, RING, TENSOR, needs_ring, still_running_after
 
 from sglang_chunkflow.lab.client import ServerError
 
@@ -115,7 +115,7 @@ class TestShardedUlysses:
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("parallel", "victim"),
-    [(TWO_RANKS, 0), (TENSOR, 1), (CFG, 1), (RING, 0)],
+    [(TWO_RANKS, 0), (TENSOR, 1), (CFG, 1), pytest.param(RING, 0, marks=needs_ring)],
     ids=["ulysses", "tensor", "cfg", "ring"],
 )
 def test_a_failure_on_one_rank_ends_both(tiny_model, tmp_path, parallel, victim):

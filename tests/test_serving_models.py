@@ -8,7 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from releases import RELEASE
 from servers import (
+    ON_GPU,
     TWO_RANKS,
     chunkflow_flags,
     environment,
@@ -30,6 +32,7 @@ CFG = ["--num-gpus=2", "--enable-cfg-parallel"]
 RING = ["--num-gpus=2", "--sp-degree=2", "--ring-degree=2", "--ulysses-degree=1"]
 RING += ["--attention-backend=torch_sdpa"]
 thorough = pytest.mark.thorough
+needs_ring = pytest.mark.skipif(RELEASE == "1.0.1" and not ON_GPU, reason="it has no ring on a CPU")
 
 
 def assert_settings(stats, resident, pack, lockstep):
@@ -65,7 +68,7 @@ def test_one_rank_and_an_update_from_fp32_files(family, tiny_model, tmp_path):
         pytest.param("wan", CFG, (0, "on", "off"), 1, id="cfg-wan", marks=thorough),
         pytest.param("qwen-image", TENSOR, (0.4, "off", "on"), 0, id="tensor-qwen", marks=thorough),
         pytest.param("hunyuan", TWO_RANKS, (0, "off", "off"), 1, id="uneven", marks=thorough),
-        pytest.param("wan", RING, (0.4, "on", "on"), 1, id="ring", marks=thorough),
+        pytest.param("wan", RING, (0.4, "on", "on"), 1, id="ring", marks=[thorough, needs_ring]),
     ],
 )
 def test_two_ranks_and_then_one_dies(family, parallel, settings, victim, tiny_model, tmp_path):
