@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from releases import RELEASE
 from servers import (
     ON_GPU,
     TWO_RANKS,
@@ -25,12 +26,13 @@ from sglang_chunkflow.lab.client import ServerError, Shape
 
 pytestmark = pytest.mark.server
 
-# Gloo sees a closed socket at once. SGLang's NCCL groups may wait out torch's ten minutes.
-TIMEOUT_S = 660 if ON_GPU else 60
+TIMEOUT_S = 60
 TENSOR = ["--num-gpus=2", "--tp-size=2"]
 CFG = ["--num-gpus=2", "--enable-cfg-parallel"]
-RING = ["--num-gpus=2", "--ring-degree=2", "--ulysses-degree=1", "--attention-backend=torch_sdpa"]
+RING = ["--num-gpus=2", "--sp-degree=2", "--ring-degree=2", "--ulysses-degree=1"]
+RING += ["--attention-backend=torch_sdpa"]
 thorough = pytest.mark.thorough
+needs_ring = pytest.mark.skipif(RELEASE == "1.0.1" and not ON_GPU, reason="it has no ring on a CPU")
 
 
 def assert_settings(stats, resident, pack, lockstep):
@@ -66,12 +68,10 @@ def test_one_rank_and_an_update_from_fp32_files(family, tiny_model, tmp_path):
         pytest.param("wan", CFG, (0, "on", "off"), 1, id="cfg-wan", marks=thorough),
         pytest.param("qwen-image", TENSOR, (0.4, "off", "on"), 0, id="tensor-qwen", marks=thorough),
         pytest.param("hunyuan", TWO_RANKS, (0, "off", "off"), 1, id="uneven", marks=thorough),
-        pytest.param("wan", RING, (0.4, "on", "on"), 1, id="ring", marks=thorough),
+        pytest.param("wan", RING, (0.4, "on", "on"), 1, id="ring", marks=[thorough, needs_ring]),
     ],
 )
-def test_two_ranks_and_then_one_dies(
-    family, parallel, settings, victim, tiny_model, tmp_path, pytestconfig
-):
+def test_two_ranks_and_then_one_dies(family, parallel, settings, victim, tiny_model, tmp_path):
     alone = model_flags(tiny_model(family))
     flags, variables = [*alone, *parallel], environment("dying_rank", ranks=2)
     variables["TEST_AIDS"] = "portable_ring" if parallel == RING else ""
@@ -92,8 +92,7 @@ def test_two_ranks_and_then_one_dies(
         for stats in ranks:
             assert_settings(stats, *settings)
             assert stats.pauses > 0 or parallel == RING
-        if not ON_GPU or pytestconfig.getoption("thorough"):
-            assert_death_leaves_nothing(servers["ours"], replace(first, prompt=f"die {victim}"))
+        assert_death_leaves_nothing(servers["ours"], replace(first, prompt=f"die {victim}"))
 
 
 def shared_memory_of(process):
@@ -125,7 +124,7 @@ def assert_death_leaves_nothing(server, fatal):
         server.client.generate(fatal)
     assert still_running_after(TIMEOUT_S, gated) == []
     assert not server.client.is_healthy()
-    with pytest.raises(ServerError, match="restart the server"):
+    with pytest.raises(ServerError, match="503"):
         server.client.generate(fatal)
 
     server.process.terminate()

@@ -41,6 +41,13 @@ def dying_rank():
     Streamer.enter = enter_and_die
 
 
+def rank_faults():
+    """Prompts that make ranks differ. See `rank_faults.py`."""
+    import rank_faults
+
+    rank_faults.install()
+
+
 def one_gpu():
     """Every rank uses the first GPU. NCCL allows that only between hosts, so each poses as one."""
 
@@ -56,6 +63,17 @@ def one_gpu():
     @plugin_hook(coordinator + "._init_srt_custom_allreduce", HookType.REPLACE)
     def without_custom_all_reduce(_):
         pass
+
+
+def every_rank_on_cpu():
+    """On a CPU, SGLang 1.0.1 counts no ranks for replicas or for CFG parallel."""
+    arguments = RUNTIME + "server_args.server_args.ServerArgs"
+
+    @plugin_hook(arguments + "._adjust_parallelism", HookType.AROUND)
+    def keep_count(original, server_args):
+        asked = server_args.num_gpus
+        original(server_args)
+        server_args.num_gpus = asked
 
 
 def trials_on_cpu():

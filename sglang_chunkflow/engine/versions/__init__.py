@@ -29,6 +29,7 @@ class Release(Protocol):
     SERVER: Mapping[str, str]
     STREAMING: Mapping[str, str]
     EXCHANGE: Mapping[str, str]
+    RANKS: Mapping[str, str]
     CPU: Mapping[str, str]
 
     def check_arguments(self, arguments: Mapping[str, Any]) -> None:
@@ -36,6 +37,9 @@ class Release(Protocol):
 
     def may_fuse_qkv(self) -> bool:
         """Whether Wan may project Q, K and V in one GEMM for the running request."""
+
+    def was_cancelled(self, outcome: object) -> bool:
+        """`outcome` is what a request returned or raised."""
 
     def check_exchange(self) -> None:
         """Refuses the running request if it wants an exchange that a strategy has replaced."""

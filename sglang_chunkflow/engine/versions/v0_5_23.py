@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch.distributed as dist
 from sglang.kernels.ops.diffusion.common.fallback_torch import fuse_scale_shift_kernel_native
 
+from sglang_chunkflow.engine import replica
 from sglang_chunkflow.engine.plugin import Original
 from sglang_chunkflow.engine.targets import LORA_LAYER, RUNTIME
 from sglang_chunkflow.streaming.editor import place_of
@@ -19,6 +21,7 @@ STREAMING = {
     LORA_LAYER + "commit_merged_as_base": _HERE + "commit_as_base",
 }
 EXCHANGE: dict[str, str] = {}
+RANKS = {RUNTIME + "utils.hf_diffusers_utils.maybe_download_lora": _HERE + "find_adapter"}
 CPU = {
     RUNTIME + "layers.layernorm._NormScaleShift.forward_cpu": _HERE + "native_forward",
     RUNTIME + "layers.layernorm._ScaleResidualNormScaleShift.forward_cpu": _HERE + "native_forward",
@@ -34,6 +37,20 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
 
 def may_fuse_qkv() -> bool:
     return True
+
+
+def was_cancelled(outcome: object) -> bool:
+    return False
+
+
+def find_adapter(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Rank 0 looks first, while the others wait at a barrier."""
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        if dist.get_rank() == 0:
+            replica.fail_barrier(error)
+        raise
 
 
 def check_exchange() -> None:

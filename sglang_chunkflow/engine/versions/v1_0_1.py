@@ -7,6 +7,7 @@ import torch
 from sglang.multimodal_gen import envs
 from sglang.multimodal_gen.runtime.layers.attention import ulysses_fp8_exchange
 from sglang.multimodal_gen.runtime.managers import forward_context
+from sglang.multimodal_gen.runtime.managers.request_cancel_error import RequestCancelledError
 
 from sglang_chunkflow.engine import targets
 from sglang_chunkflow.engine.block_hooks import hooks_of, without_managers
@@ -21,8 +22,13 @@ _HERE = "versions.v1_0_1:"
 _STAGES = targets.RUNTIME + "pipelines_core.stages.model_specific_stages."
 _MOSS = _STAGES + "moss_image.MOSSImageDenoisingStage."
 _LTX = _STAGES + "ltx_2.denoising.LTX2DenoisingStage."
+_TRANSPORTS = targets.RUNTIME + "distributed.device_communicators."
 
-SERVER: dict[str, str] = {}
+SERVER = {
+    _TRANSPORTS + "tp_peer_partial.TpPeerPartials.publish_and_wait": "collectives:exchange",
+    _TRANSPORTS + "ipc_kv_gather._State.gather": "collectives:exchange",
+}
+RANKS: dict[str, str] = {}
 STREAMING = {
     targets.DENOISING + "_should_batch_cfg": _HERE + "should_batch_guidance",
     targets.DENOISING + "_batched_cfg_fits": _HERE + "pair_fits",
@@ -53,6 +59,10 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
 
 def may_fuse_qkv() -> bool:
     return forward_context.request_allows_lossless()
+
+
+def was_cancelled(outcome: object) -> bool:
+    return isinstance(outcome, RequestCancelledError) or getattr(outcome, "cancelled", False)
 
 
 def check_exchange() -> None:
