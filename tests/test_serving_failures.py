@@ -72,6 +72,7 @@ class TestShardedUlysses:
             ("fail on 0 1", "injected fault"),
             ("late fail on 0 1", "injected fault"),
             ("run out", "out of memory"),
+            ("no room", "out of memory"),
             ("refuse", "injected refusal"),
         ],
     )

@@ -70,6 +70,25 @@ def test_a_rank_that_another_waits_for_ends(backend, operation, is_warm, tmp_pat
     assert time.monotonic() - began < LONG_S
 
 
+def rank_0_is_one_ahead(rank, size, log):
+    stall_monitor.logger.addHandler(logging.FileHandler(log))
+    monitor, ones = start()
+    reduce(ones)
+    monitor.begin_round()
+    if rank == 0:
+        dist.all_reduce(ones, async_op=True)
+    monitor.fail("injected")
+    monitor.end_run()
+
+
+@each_backend
+def test_ranks_end_if_both_fail_with_a_collective_unmatched(backend, tmp_path):
+    """The next request's first collective would be paired with it."""
+    with pytest.raises(AssertionError):
+        on_ranks(2, rank_0_is_one_ahead, tmp_path / "log", backend=backend)
+    assert "here (injected)" in (tmp_path / "log").read_text()
+
+
 def rank_0_is_slow(rank, size):
     monitor, ones = start()
     for failing in ((), (0, 1), (1,)):

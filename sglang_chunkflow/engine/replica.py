@@ -86,11 +86,14 @@ def run_stages(
     if monitor is None:
         return original(executor, stages, batch, server_args, run_stage)
 
-    def run(stage: Any, batch: Any) -> Any:
+    # Around the stage and the moves of its components, which may run out of memory too.
+    run_with_moves = executor._run_stage_with_executor_hooks
+
+    def run(stage: Any, index: int, batch: Any, *rest: Any) -> Any:
         kind = stage.parallelism_type_for(batch)
         try:
             with streamer.alone() if streamer and kind in lone_kinds else nullcontext():
-                batch = run_stage(stage, batch)
+                batch = run_with_moves(stage, index, batch, *rest)
             if streamer and lone_kinds:  # No run may reach from a joint stage into a lone one.
                 streamer.end_run()
         except Exception as error:
@@ -100,8 +103,9 @@ def run_stages(
             raise
         return batch
 
+    executor._run_stage_with_executor_hooks = run
     try:
-        return original(executor, stages, batch, server_args, run)
+        return original(executor, stages, batch, server_args, run_stage)
     except Exception as error:
         monitor.fail(error)
         if isinstance(error, torch.OutOfMemoryError):
@@ -109,4 +113,5 @@ def run_stages(
             raise RuntimeError(f"Rank {dist.get_rank()} is out of memory: {error}") from error
         raise
     finally:
+        del executor._run_stage_with_executor_hooks
         monitor.end_run()

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 # How long after a failure no rank may be at work.
 PATIENCE_S = 30.0
 _QUIET_PERIOD_S, _ALERT_PERIOD_S = 0.5, 0.05
+_CHECKPOINTS_KEPT = 4
 
 
 @dataclass
@@ -33,6 +34,8 @@ class _Report:
     checkpoint: tuple[int, int]
     has_failed: bool
     is_closing: bool
+    # At each of its latest checkpoints, the collectives of that round so far, by group.
+    passed: dict[tuple[int, int], dict[str, int]]
     is_waiting: bool = False
     # The collectives that it has launched, by group.
     launched: dict[str, int] = field(default_factory=dict)
@@ -64,6 +67,8 @@ class StallMonitor:
         self._device, self._group, self._thread_id = device, group, threading.get_ident()
         # Rounds of the scheduler's loop, and pipeline runs within the round.
         self._checkpoint = (0, 0)
+        self._at_round = self._count_launches()
+        self._passed: dict[tuple[int, int], dict[str, int]] = {}
         self._failure = ""
         self._has_failed = threading.Event()
         self._is_waiting = self._is_closing = False
@@ -94,22 +99,38 @@ class StallMonitor:
         self._reporter.join(PATIENCE_S)
 
     def _reach(self, checkpoint: tuple[int, int]) -> None:
-        self._checkpoint = checkpoint
-        if not self._has_failed.is_set():
+        has_failed = self._is_waiting = self._has_failed.is_set()
+        if has_failed and self._device.torch_device.type == "cuda":
+            torch.cuda.synchronize()  # NCCL counts no sends, and one may be on a stream of its own.
+        self._record(checkpoint)
+        if not has_failed:
             return
         with self._heard:
-            self._is_waiting = True
             self._heard.wait_for(
                 lambda: self._reports and all(r.checkpoint >= checkpoint for r in self._reports)
             )
-            self._is_waiting = False
+            own, others = self._passed[checkpoint], [r.passed for r in self._reports]
+        # A collective that was launched and never waited for holds up nobody.
+        for launched in (passed.get(checkpoint, own) for passed in others):
+            if any(n != launched.get(group, n) for group, n in own.items()):
+                _end(f"the ranks are out of step after a failure here ({self._failure})")
+        self._is_waiting = False
         self._has_failed.clear()
+
+    def _record(self, checkpoint: tuple[int, int]) -> None:
+        launched = self._count_launches()
+        in_round = {group: n - self._at_round.get(group, 0) for group, n in launched.items()}
+        if checkpoint[0] > self._checkpoint[0]:
+            self._at_round = launched
+        self._passed = dict([*self._passed.items(), (checkpoint, in_round)][-_CHECKPOINTS_KEPT:])
+        self._checkpoint = checkpoint
 
     def _report(self) -> None:
         try:
             backlog, is_alert = _Backlog(self._device), False
             while True:
-                own = _Report(self._checkpoint, self._has_failed.is_set(), self._is_closing)
+                has_failed = self._has_failed.is_set()
+                own = _Report(self._checkpoint, has_failed, self._is_closing, self._passed)
                 if is_alert:
                     own.is_waiting = self._waits_for_ranks() or not backlog.is_moving()
                     own.launched = self._count_launches()

@@ -3,7 +3,8 @@
 `fail on 0 1` raises inside a block of those ranks' second step, and `late` first delays rank 1
 beyond the monitor's patience. `run out` raises there for want of memory. `wait` makes a file there
 and stays until it is gone. `paint` and `refuse` add a stage on the main rank alone, which runs
-streamed blocks as Hunyuan3D's does, or raises as Cosmos' guardrail does.
+streamed blocks as Hunyuan3D's does, or raises as Cosmos' guardrail does. `no room` raises while
+SGLang moves that stage's components.
 """
 
 import os
@@ -46,7 +47,7 @@ def _add_lone_stage(_, pipeline, *__, **___):
     class LoneStage(base.PipelineStage):
         def parallelism_type_for(self, batch):
             kinds = base.StageParallelismType
-            is_asked = getattr(batch, "prompt", None) in ("paint", "refuse")
+            is_asked = getattr(batch, "prompt", None) in ("paint", "refuse", "no room")
             return kinds.MAIN_RANK_ONLY if is_asked else kinds.REPLICATED
 
         def forward(self, batch, server_args):
@@ -62,10 +63,17 @@ def _add_lone_stage(_, pipeline, *__, **___):
     pipeline.stages.insert(-1, pipeline.stages.pop())
 
 
+def _before_stage(_, stage, index, batch, *__):
+    if type(stage).__name__ == "LoneStage" and batch.prompt == "no room":
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
 def install():
     if patience := os.environ.get("TEST_PATIENCE_S"):
         stall_monitor.PATIENCE_S = float(patience)
     block = RUNTIME + "models.dits.wanvideo.WanTransformerBlock.forward"
     plugin_hook(block, HookType.BEFORE)(_in_block)
+    executor = RUNTIME + "pipelines_core.executors.pipeline_executor.PipelineExecutor"
+    plugin_hook(executor + ".before_stage", HookType.BEFORE)(_before_stage)
     stages = RUNTIME + "pipelines.wan_pipeline.WanPipeline.create_pipeline_stages"
     plugin_hook(stages, HookType.AFTER)(_add_lone_stage)
