@@ -48,7 +48,9 @@ def chunkflow_flags(resident, pack, lockstep):
 
 def model_flags(folder):
     placement = ["--performance-mode", "manual", "--attention-backend", "torch_sdpa"]
-    return ["--model-path", str(folder), "--sleep-on-idle", *(placement if ON_GPU else [])]
+    # On several CPU ranks, SGLang 1.0.1 fails to join this VAE's tiles under FP16 autocast.
+    on_cpu = ["--vae-precision", "bf16"] if "hunyuan" in Path(folder).name.lower() else []
+    return ["--model-path", str(folder), "--sleep-on-idle", *(placement if ON_GPU else on_cpu)]
 
 
 def two_requests(family):
