@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 ENGINE = ROOT / "sglang_chunkflow/engine"
 NAMES = contract.recorded(RELEASE).keys()
 # Private names of torch's and of Python's.
-NOT_SGLANGS = {"_inductor", "_c10d_functional", "_local_tensor"}
+NOT_SGLANGS = {"_parameters", "_inductor", "_c10d_functional", "_local_tensor"}
 
 
 def trees(folder):
@@ -77,6 +77,14 @@ def test_all_that_is_hooked_or_imported_is_listed():
 
 def test_every_private_attribute_is_listed():
     assert unlisted_attributes() == set(), "add them with scripts/fingerprint"
+
+
+def test_every_name_in_the_quirks_is_listed():
+    """They are strings, so a rename in SGLang would turn a quirk off in silence."""
+    tree = ast.parse((ENGINE / "model_quirks.py").read_text())
+    texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    named = {text for text in texts if isinstance(text, str) and text.isidentifier()}
+    assert named <= {part for name in NAMES for part in name.partition(":")[2].split(".")}
 
 
 def test_the_two_releases_are_the_same_everywhere():
