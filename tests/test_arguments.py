@@ -27,6 +27,7 @@ CONFIGS = {
     "qwen-image": ("qwen-image", "QwenImagePipelineConfig"),
     "hunyuanvideo": ("hunyuan", "HunyuanConfig"),
 }
+RING = "--num-gpus 4 --ulysses-degree 2 --ring-degree 2"
 CONFIG_FOLDER = Path(__file__).parents[1] / "configs"
 
 
@@ -245,7 +246,8 @@ def test_exchange_alone_reaches_workers_and_offloads_nothing(parse, tmp_path):
     [
         ("", "would run none. Pass --num-gpus N --ulysses-degree N"),
         ("--num-gpus 2 --kv-gather-degree 2", "no --kv-gather-degree"),
-        ("--num-gpus 4 --sp-degree 4 --ring-degree 2", "support --ring-degree"),
+        # On a CPU, 1.0.1 refuses a ring by itself.
+        pytest.param(RING, "support --ring-degree", marks=only_on("0.5.23")),
         ("--num-gpus 4 --ulysses-degree 2 --tp-size 2", "support v-first with --tp-size"),
         ("--num-gpus 2 --ulysses-degree 2 --enable-torch-compile true", "support torch.compile"),
         ("--num-gpus 2 --ulysses-degree 2 --backend diffusers", "support --backend diffusers"),

@@ -86,6 +86,13 @@ def run_stages(
     if monitor is None:
         return original(executor, stages, batch, server_args, run_stage)
 
+    def run_itself(stage: Any, batch: Any) -> Any:
+        try:
+            return run_stage(stage, batch)
+        except Exception as error:
+            monitor.fail(error)  # Before the stage's clean-up, which may wait for the other ranks.
+            raise
+
     # Around the stage and the moves of its components, which may run out of memory too.
     run_with_moves = executor._run_stage_with_executor_hooks
 
@@ -105,7 +112,7 @@ def run_stages(
 
     executor._run_stage_with_executor_hooks = run
     try:
-        return original(executor, stages, batch, server_args, run_stage)
+        return original(executor, stages, batch, server_args, run_itself)
     except Exception as error:
         monitor.fail(error)
         if isinstance(error, torch.OutOfMemoryError):
