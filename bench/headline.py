@@ -51,7 +51,7 @@ _IMAGE = Request(Shape(1024, 1024), 10), 3
 GROUPS = (
     Group("wan-5b", "wan-5b", None, 4, [_clip(17), (Request(Shape(1280, 704, 121), 3), 2)]),
     Group("flux", "flux-dev", None, 3, [_IMAGE]),
-    Group("flux-half", "flux-dev", None, 17, [_IMAGE]),
+    Group("flux-half", "flux-dev", 30, 9, [_IMAGE]),
     Group("wan-14b", "wan-14b", 12, 3, [_clip(5), _clip(17)]),
     Group("hunyuan", "hunyuan-video", 12, 3, [_clip(5)]),
     Group("qwen-image", "qwen-image-20b", 12, 3, [_IMAGE]),

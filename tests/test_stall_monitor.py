@@ -70,6 +70,18 @@ def test_a_rank_that_another_waits_for_ends(backend, operation, is_warm, tmp_pat
     assert time.monotonic() - began < LONG_S
 
 
+def rank_1_only_ends_rank_0(rank, size):
+    os._exit = lambda _: time.sleep(LONG_S)
+    rank_1_skips(rank, size, hold_the_gil, False, os.devnull)
+
+
+def test_a_rank_that_cannot_end_itself_is_ended():
+    began = time.monotonic()
+    with pytest.raises(AssertionError):
+        on_ranks(2, rank_1_only_ends_rank_0)
+    assert time.monotonic() - began < LONG_S
+
+
 def rank_0_is_one_ahead(rank, size, log):
     stall_monitor.logger.addHandler(logging.FileHandler(log))
     monitor, ones = start()

@@ -7,12 +7,15 @@ there however late, as long as one of them is at work.
 
 import logging
 import os
+import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -65,6 +68,7 @@ class StallMonitor:
 
     def __init__(self, device: Device, group: Any) -> None:
         self._device, self._group, self._thread_id = device, group, threading.get_ident()
+        self._local_peers = _local_peers(group)
         # Rounds of the scheduler's loop, and pipeline runs within the round.
         self._checkpoint = (0, 0)
         self._at_round = self._count_launches()
@@ -113,7 +117,7 @@ class StallMonitor:
         # A collective that was launched and never waited for holds up nobody.
         for launched in (passed.get(checkpoint, own) for passed in others):
             if any(n != launched.get(group, n) for group, n in own.items()):
-                _end(f"the ranks are out of step after a failure here ({self._failure})")
+                self._end(f"the ranks are out of step after a failure here ({self._failure})")
         self._is_waiting = False
         self._has_failed.clear()
 
@@ -135,13 +139,13 @@ class StallMonitor:
                     own.is_waiting = self._waits_for_ranks() or not backlog.is_moving()
                     own.launched = self._count_launches()
                 reports = gather_objects(own, self._group)
+                self._hear(reports)
                 if any(report.is_closing for report in reports):
                     return
-                self._hear(reports)
                 is_alert = any(report.has_failed for report in reports)
                 time.sleep(_ALERT_PERIOD_S if is_alert else _QUIET_PERIOD_S)
         except Exception as error:
-            _end(f"it has lost another rank, or its device ({error})")
+            self._end(f"it has lost another rank, or its device ({error})")
 
     def _hear(self, reports: list[_Report]) -> None:
         if any(not r.is_waiting and not any(map(r.is_ahead_of, reports)) for r in reports):
@@ -169,13 +173,26 @@ class StallMonitor:
                 if not backlog.is_moving():
                     self._last_work = time.monotonic()
                 if time.monotonic() - self._last_work > PATIENCE_S:
-                    _end(f"the other ranks wait for a request that failed here ({self._failure})")
+                    self._end(
+                        f"the other ranks wait for a request that failed here ({self._failure})"
+                    )
                 time.sleep(_ALERT_PERIOD_S)
         except Exception as error:
-            _end(f"its device has failed ({error})")
+            self._end(f"its device has failed ({error})")
+
+    def _end(self, why: str) -> NoReturn:
+        """A graceful end would wait for the collectives too."""
+        logger.error("ChunkFlow ends rank %d, as %s. Restart the server.", dist.get_rank(), why)
+        # One that waits for its device with the GIL held cannot end itself. Ranks on other hosts
+        # see the sockets close.
+        for process in self._local_peers:
+            with suppress(psutil.Error):
+                process.kill()
+        os._exit(1)
 
 
-def _end(why: str) -> NoReturn:
-    """A graceful end would wait for the collectives too. The other ranks see the sockets close."""
-    logger.error("ChunkFlow ends rank %d, as %s. Restart the server.", dist.get_rank(), why)
-    os._exit(1)
+def _local_peers(group: Any) -> list[psutil.Process]:
+    """The group's other ranks that this one's launcher started."""
+    launcher = socket.gethostname(), os.getppid()
+    ranks = gather_objects((launcher, os.getpid()), group)
+    return [psutil.Process(pid) for own, pid in ranks if own == launcher and pid != os.getpid()]

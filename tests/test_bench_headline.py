@@ -1,0 +1,36 @@
+"""`bench/headline.py`: that its arms have equal memory, and that the docs give its figures."""
+
+import sys
+
+import pytest
+from servers import BENCH, assert_benchmark_runs
+
+from sglang_chunkflow.lab.figures import case_results
+from sglang_chunkflow.lab.report import load_report
+
+sys.path.insert(0, str(BENCH))
+
+import headline
+
+each_group = pytest.mark.parametrize("name", [group.name for group in headline.GROUPS])
+
+
+@each_group
+def test_chunkflow_had_no_more_memory_than_stock_and_no_offloads_bytes(name):
+    for case in case_results(load_report(BENCH / f"results/headline/{name}.json")):
+        stock = [figures.weight_bytes for figures in case.finished if figures.arm.kind == "stock"]
+        assert case.ours.weight_bytes <= max(stock) and case.matches(case.ours)
+
+
+def test_the_docs_give_the_saved_figures(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["headline.py", "--show"])
+    assert headline.main() == 0
+    assert capsys.readouterr().out in (BENCH.parent / "docs/benchmarks.md").read_text()
+
+
+@pytest.mark.server
+@pytest.mark.thorough
+def test_it_runs_on_a_tiny_model(tmp_path):
+    assert_benchmark_runs("headline.py", "--only=wan-5b", f"--out={tmp_path}")
+    (case,) = case_results(load_report(tmp_path / "wan-5b.json"))
+    assert case.stock and case.matches(case.ours)
