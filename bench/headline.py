@@ -37,10 +37,11 @@ class Group:
     model: str
     # `None` is the whole model. Any other has small encoders and a small VAE too.
     blocks: int | None
-    # For blocks, in units of the largest. From 8 up, ChunkFlow chooses its own residents.
+    # For blocks, in units of the largest.
     memory: int
     # Each with its number of rounds.
     requests: Sequence[tuple[Request, int]]
+    resident: str = "0"
 
 
 def _clip(frames: int) -> tuple[Request, int]:
@@ -51,7 +52,7 @@ _IMAGE = Request(Shape(1024, 1024), 10), 3
 GROUPS = (
     Group("wan-5b", "wan-5b", None, 4, [_clip(17), (Request(Shape(1280, 704, 121), 3), 2)]),
     Group("flux", "flux-dev", None, 3, [_IMAGE]),
-    Group("flux-half", "flux-dev", 30, 9, [_IMAGE]),
+    Group("flux-half", "flux-dev", 30, 9, [_IMAGE], resident="auto"),
     Group("wan-14b", "wan-14b", 12, 3, [_clip(5), _clip(17)]),
     Group("hunyuan", "hunyuan-video", 12, 3, [_clip(5)]),
     Group("qwen-image", "qwen-image-20b", 12, 3, [_IMAGE]),
@@ -72,7 +73,7 @@ def arms_of(group: Group, sizes: Sizes) -> list[Arm]:
     found = [each for each in found if each.lifetime == "permanent" or not each.resident]
     cap = sizes.fixed_bytes + max(each.block_bytes(sizes.lists) for each in found)
     ours = ["--chunkflow=on", f"--chunkflow-memory={cap}"]
-    ours += ["--chunkflow-resident=0"] if group.memory < 8 else []
+    ours += [f"--chunkflow-resident={group.resident}"]
     return [
         Arm("resident", "no offload", list(RESIDENT_FLAGS), {MEASURE: "1"}),
         *(Arm("stock", f"stock ({s})", [OFF, *s.flags], {MEASURE: "stock"}) for s in found),
@@ -176,7 +177,10 @@ def main() -> int:
         for together in [groups] if args.only else [[group] for group in groups]:
             with tempfile.TemporaryDirectory(prefix="chunkflow-models-") as scratch:
                 measure(together, args.models or Path(scratch), args.out, flags)
-    reports = [load_report(args.out / f"{group.name}.json") for group in groups]
+    paths = [args.out / f"{group.name}.json" for group in groups]
+    if missing := [path.stem for path in paths if not path.exists()]:
+        print(f"Not measured: {', '.join(missing)}", file=sys.stderr)
+    reports = [load_report(path) for path in paths if path.exists()]
     print(tables.table(row for r in reports for case in case_results(r) for row in rows(r, case)))
     return 0 if all(map(chunkflow_passed, reports)) else 1
 

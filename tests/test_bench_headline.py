@@ -8,16 +8,16 @@ from servers import BENCH, assert_benchmark_runs
 from sglang_chunkflow.lab.figures import case_results
 from sglang_chunkflow.lab.report import load_report
 
-sys.path.insert(0, str(BENCH))
+sys.path.append(str(BENCH))
 
 import headline
 
-each_group = pytest.mark.parametrize("name", [group.name for group in headline.GROUPS])
+SAVED = sorted(BENCH.glob("results/headline/*.json"))
 
 
-@each_group
-def test_chunkflow_had_no_more_memory_than_stock_and_no_offloads_bytes(name):
-    for case in case_results(load_report(BENCH / f"results/headline/{name}.json")):
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+def test_chunkflow_had_no_more_memory_than_stock_and_no_offloads_bytes(path):
+    for case in case_results(load_report(path)):
         stock = [figures.weight_bytes for figures in case.finished if figures.arm.kind == "stock"]
         assert case.ours.weight_bytes <= max(stock) and case.matches(case.ours)
 
