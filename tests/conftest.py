@@ -48,6 +48,21 @@ def tiny_model(tmp_path_factory):
     return write
 
 
+@pytest.fixture(scope="session")
+def ulysses_reference(tiny_model, tmp_path_factory):
+    """A family's name gives the outputs of two Ulysses ranks without offload, by request."""
+    import servers
+
+    @cache
+    def serve(family):
+        flags = [*servers.model_flags(tiny_model(family)), *servers.TWO_RANKS]
+        requests, logs = servers.ulysses_requests(family).values(), tmp_path_factory.mktemp("logs")
+        results = servers.outputs_alone(flags, servers.environment(ranks=2), requests, logs)
+        return dict(zip(requests, results, strict=True))
+
+    return serve
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def make_device(request):
     """Takes a seed, which orders the CPU device's streams."""

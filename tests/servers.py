@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -62,6 +64,18 @@ def two_requests(family):
     ]
 
 
+def ulysses_requests(family):
+    """All that two Ulysses ranks are asked, by name, so that one reference serves every test."""
+    first, second = two_requests(family)
+    # An odd number of tokens, which the ranks cannot share evenly.
+    odd = replace(second, shape=replace(second.shape, width=80, height=48))
+    requests = {"first": first, "second": second, "odd": odd}
+    if family == "wan":
+        requests["large"] = Request(Shape(192, 192, 9), steps=3, seed=3)
+        requests |= {f"{steps} steps": replace(first, steps=steps) for steps in (7, 4)}
+    return requests
+
+
 @contextmanager
 def running(specs, logs):
     """Starts one server for each name's (flags, environment), side by side."""
@@ -96,6 +110,19 @@ def outputs(servers, requests):
 
     with ThreadPoolExecutor(len(servers)) as pool:
         return dict(zip(servers, pool.map(ask, servers.values()), strict=True))
+
+
+def delete_while_denoising(server, steps):
+    """Starts a video job, and deletes it once it has begun its steps."""
+    http, log, mark = server.client.http, server.log, "[DenoisingStage] started"
+    before = log.read_text().count(mark)
+    body = {"prompt": "a", "size": "64x64", "num_frames": 5, "num_inference_steps": steps}
+    job = http.post("/v1/videos", json=body).json()["id"]
+    deadline = time.monotonic() + 300
+    while log.read_text().count(mark) == before:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert http.delete(f"/v1/videos/{job}").is_success
 
 
 def outputs_alone(flags, variables, requests, logs):

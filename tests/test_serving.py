@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import time
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -12,14 +11,15 @@ import pytest
 from releases import RELEASE, only_on
 from safetensors.torch import load_file, save_file
 from servers import (
-    ON_GPU,
     TWO_RANKS,
+    delete_while_denoising,
     environment,
     latents_with,
     model_flags,
     outputs,
     running,
     two_requests,
+    ulysses_requests,
 )
 
 from sglang_chunkflow.lab.client import ServerError
@@ -291,9 +291,10 @@ def test_stats_route_needs_the_api_key(served):
 
 
 @each_family
-def test_every_quality_tier(served):
+def test_the_other_quality_tiers(served):
+    """Every other request is at the default, `lossless`."""
     servers, request = [served.servers[name] for name in ("0", "resident")], served.requests[1]
-    for quality in ("exact", "high", "lossless"):
+    for quality in ("exact", "high"):
         (ours, _), (expected, _) = latents_with(servers, request, quality=quality)
         assert ours == expected, quality
 
@@ -302,14 +303,7 @@ def test_every_quality_tier(served):
 @only_wan
 def test_a_cancelled_request_stops_and_the_next_is_right(served):
     client, log = served.servers["0.4"].client, served.servers["0.4"].log
-    before = log.read_text().count("[DenoisingStage] started")
-    body = {"prompt": "a", "size": "64x64", "num_frames": 5, "num_inference_steps": 200}
-    job = client.http.post("/v1/videos", json=body).json()["id"]
-    deadline = time.monotonic() + 300
-    while log.read_text().count("[DenoisingStage] started") == before:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    assert client.http.delete(f"/v1/videos/{job}").is_success
+    delete_while_denoising(served.servers["0.4"], steps=200)
     assert client.generate(served.requests[0]) == served.results["resident"][0][0]
     assert "Stopped request" in log.read_text() and "200 steps in" not in log.read_text()
 
@@ -329,26 +323,20 @@ def assert_on_loopback(server):
     "family",
     ["wan", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("flux", "hunyuan"))],
 )
-def test_two_ulysses_ranks(family, tiny_model, tmp_path):
-    flags = [*model_flags(tiny_model(family)), *TWO_RANKS]
-    variables = environment("trials_on_cpu", ranks=2)
+def test_two_ulysses_ranks(family, tiny_model, ulysses_reference, tmp_path):
     # `auto` would not pause on NVLink.
-    ours = [*flags, "--chunkflow", "--chunkflow-resident", "0.4", "--chunkflow-yield", "on"]
-    specs = {"resident": (flags, variables), "ours": (ours, variables)}
-    requests, results = two_requests(family), {}
-    # An odd number of tokens, which the ranks cannot share evenly.
-    requests[1] = replace(requests[1], shape=replace(requests[1].shape, width=80, height=48))
-    if family == "wan":  # Enough steps for the ranks to try chunk sizes, and then no lockstep.
-        requests += [replace(requests[0], steps=7), replace(requests[0], steps=4)]
-    # Idle ranks spin, so on a CPU the servers take turns.
-    for names in [list(specs)] if ON_GPU else [[name] for name in specs]:
-        with running({name: specs[name] for name in names}, tmp_path) as servers:
-            results |= outputs(servers, requests)
-            for server in servers.values():
-                assert_on_loopback(server)
+    flags = [*model_flags(tiny_model(family)), *TWO_RANKS, "--chunkflow"]
+    flags += ["--chunkflow-resident", "0.4", "--chunkflow-yield", "on"]
+    # Wan gets enough steps for the ranks to try chunk sizes, and then no lockstep.
+    names = ["first", "odd", *(["7 steps", "4 steps"] if family == "wan" else [])]
+    requests = [ulysses_requests(family)[name] for name in names]
+    expected = [ulysses_reference(family)[request] for request in requests]
+    with running({"ours": (flags, environment("trials_on_cpu", ranks=2))}, tmp_path) as servers:
+        results = outputs(servers, requests)["ours"]
+        assert_on_loopback(servers["ours"])
 
-    assert_identical(results["ours"], results["resident"])
-    (_, first), (_, last), *trials = results["ours"]
+    assert_identical(results, expected)
+    (_, first), (_, last), *trials = results
     if trials:
         assert [[rank.lockstep for rank in ranks] for _, ranks in trials] == [
             [True] * 2,

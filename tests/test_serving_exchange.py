@@ -2,16 +2,14 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 
 import pytest
-from servers import ON_GPU, environment, model_flags, outputs, running, two_requests
+from servers import environment, model_flags, outputs, running, ulysses_requests
 
-from sglang_chunkflow.lab.client import Request, ServerError, Shape
+from sglang_chunkflow.lab.client import ServerError, Shape
 
 pytestmark = [pytest.mark.server, pytest.mark.xdist_group("exchange")]
 
-LARGE = Request(Shape(192, 192, 9), steps=3, seed=3)
 FAMILIES = ["wan", *(pytest.param(f, marks=pytest.mark.thorough) for f in ("flux", "hunyuan"))]
 
 
@@ -20,10 +18,7 @@ def serve(tiny_model, tmp_path_factory):
     @contextmanager
     def serve(family, ranks, flags="", *faults, measure=True):
         variables = environment(*faults, measure=measure, ranks=ranks)
-        # A VAE that is spread over the ranks rounds by their number.
-        common = (
-            f"--num-gpus {ranks} --ulysses-degree {ranks} --vae-config.use-parallel-decode false"
-        )
+        common = f"--num-gpus {ranks} --ulysses-degree {ranks}"
         spec = [*model_flags(tiny_model(family)), *common.split(), *flags.split()], variables
         with running({"server": spec}, tmp_path_factory.mktemp("logs")) as servers:
             yield servers["server"]
@@ -36,17 +31,13 @@ def ask(server, requests):
 
 
 def requests_of(family):
-    return two_requests(family) + [LARGE] * (family == "wan")
+    requests = ulysses_requests(family)
+    return [requests[name] for name in ("first", "second", "large") if name in requests]
 
 
 @pytest.fixture(scope="module")
-def stock(serve):
-    @cache
-    def results(family, ranks=2):
-        with serve(family, ranks) as server:
-            return ask(server, requests_of(family))
-
-    return results
+def stock(ulysses_reference):
+    return lambda family: [ulysses_reference(family)[request] for request in requests_of(family)]
 
 
 def fingerprint(result):
@@ -79,9 +70,9 @@ def test_v_first_under_offload_gives_stock_bytes(serve, stock, family):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("family", FAMILIES)
-def test_topology_without_offload_gives_stock_bytes_on_four_ranks(serve, stock, family):
-    # On a CPU, Wan's bytes do not depend on the number of ranks, which saves a server.
-    expected = stock(family) if family == "wan" and not ON_GPU else stock(family, 4)
+def test_topology_without_offload_gives_stock_bytes_on_four_ranks(serve, family):
+    with serve(family, 4) as server:
+        expected = ask(server, requests_of(family))
     flags = "--chunkflow-exchange topology,v-first --chunkflow-topology-groups 0,2/1,3"
     with serve(family, 4, flags, measure=False) as server:
         results = ask(server, requests_of(family))

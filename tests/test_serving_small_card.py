@@ -1,13 +1,20 @@
 """A small card's set-up through real servers: FP8 made at load, a cap, and everything offloaded."""
 
 import re
-import time
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from releases import RELEASE
-from servers import ON_GPU, environment, model_flags, outputs, running, two_requests
+from servers import (
+    ON_GPU,
+    delete_while_denoising,
+    environment,
+    model_flags,
+    outputs,
+    running,
+    two_requests,
+)
 from test_serving import assert_identical
 
 from sglang_chunkflow.lab.client import ServerError
@@ -59,13 +66,5 @@ def test_request_after_running_out_of_memory_is_right(served):
 
 
 def test_request_after_a_job_deleted_while_it_denoises_is_right(served):
-    client, log = served.ours.client, served.ours.log
-    before = log.read_text().count("[DenoisingStage] started")
-    body = {"prompt": "a", "size": "64x64", "num_frames": 5, "num_inference_steps": 8}
-    job = client.http.post("/v1/videos", json=body).json()["id"]
-    deadline = time.monotonic() + 300
-    while log.read_text().count("[DenoisingStage] started") == before:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    assert client.http.delete(f"/v1/videos/{job}").is_success
-    assert client.generate(REQUESTS[0]) == served.results["resident"][0][0]
+    delete_while_denoising(served.ours, steps=8)
+    assert served.ours.client.generate(REQUESTS[0]) == served.results["resident"][0][0]

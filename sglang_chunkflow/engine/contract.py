@@ -9,6 +9,7 @@ import ast
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 # `None` stands for a name that a release lacks.
@@ -92,13 +93,15 @@ def _members(classes: Iterable[ast.stmt], name: str) -> list[ast.stmt]:
     found: list[ast.stmt] = []
     for definition in classes:
         found += (s for s in _scope(getattr(definition, "body", ())) if _defines(s, name))
-        found += (
-            node
-            for node in ast.walk(definition)
-            if isinstance(node, _ASSIGNMENTS)
-            and any(getattr(target, "attr", None) == name for target in _assigned(node))
-        )
+        found += (node for node, attributes in _assignments(definition) if name in attributes)
     return found
+
+
+@cache
+def _assignments(definition: ast.stmt) -> list[tuple[ast.stmt, set[str | None]]]:
+    """Each of a class's, with the attributes that it sets."""
+    nodes = (node for node in ast.walk(definition) if isinstance(node, _ASSIGNMENTS))
+    return [(node, {getattr(t, "attr", None) for t in _assigned(node)}) for node in nodes]
 
 
 def _without_members(node: ast.stmt) -> ast.stmt:
