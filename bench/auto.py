@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _measure(args: argparse.Namespace, server_flags: Sequence[str]) -> None:
     from sglang_chunkflow.device.discovery import gpu_memory_bytes
-    from sglang_chunkflow.lab.models.write import write_model
+    from sglang_chunkflow.tools.models.write import write_model
 
     if not args.tiny and gpu_memory_bytes() is None:
         raise ChunkFlowError("Measuring needs a GPU. Without one, use --render or --tiny.")

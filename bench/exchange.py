@@ -23,9 +23,9 @@ import sweep  # noqa: F401 - puts the plugin's options on the path.
 from bench_options import NO_PROBE, Options
 from sglang_chunkflow.cli.ab import whole_number
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab.client import ServerError, Shape
-from sglang_chunkflow.lab.comparison import RESIDENT_FLAGS
 from sglang_chunkflow.stats import RankStats
+from sglang_chunkflow.tools.ab.comparison import RESIDENT_FLAGS
+from sglang_chunkflow.tools.client import ServerError, Shape
 from sweep import suite, versioned
 from sweep.arms import Spec
 from sweep.pool import keep_log, time_limit
@@ -71,7 +71,7 @@ def _warm_up(runner: ServerRunner, point: suite.Point) -> None:
 
 
 def _samples(args: argparse.Namespace, server_flags: Sequence[str]) -> Iterator[report.Sample]:
-    from sglang_chunkflow.lab.models.write import write_model
+    from sglang_chunkflow.tools.models.write import write_model
 
     deadline = time.monotonic() + args.seconds
     points = [POINTS[name] for name in dict.fromkeys(args.only or POINTS)]

@@ -17,12 +17,12 @@ import numpy as np
 from sglang_chunkflow.cli.ab import whole_number
 from sglang_chunkflow.environment import MEASURE
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab import subject, table
-from sglang_chunkflow.lab.client import Request, ServerError, Shape
-from sglang_chunkflow.lab.comparison import REPEATABLE
-from sglang_chunkflow.lab.server import Server
 from sglang_chunkflow.settings import read_exchange
 from sglang_chunkflow.stats import RankStats
+from sglang_chunkflow.tools.ab import subject, table
+from sglang_chunkflow.tools.ab.comparison import REPEATABLE
+from sglang_chunkflow.tools.client import Request, ServerError, Shape
+from sglang_chunkflow.tools.server import Server
 from sglang_chunkflow.units import format_size
 
 _HEADER = ("Skip share", "Input bytes saved", "Cache a rank", "PSNR dB, for each seed")

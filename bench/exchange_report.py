@@ -6,9 +6,9 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from statistics import median
 
-from sglang_chunkflow.lab import table
-from sglang_chunkflow.lab.figures import Spread
 from sglang_chunkflow.stats import ExchangeStats
+from sglang_chunkflow.tools.ab import table
+from sglang_chunkflow.tools.ab.figures import Spread
 from sweep import versioned
 
 FORMAT, VERSION = "chunkflow-exchange", 1

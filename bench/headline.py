@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sglang_chunkflow.environment import MEASURE
-from sglang_chunkflow.lab import sampling, stock_settings, subject
-from sglang_chunkflow.lab.client import Request, Shape
-from sglang_chunkflow.lab.comparison import OFF, REPEATABLE, RESIDENT_FLAGS, new_report
-from sglang_chunkflow.lab.figures import CaseResult, Spread, case_results, chunkflow_passed
-from sglang_chunkflow.lab.models.catalog import MODELS
-from sglang_chunkflow.lab.models.write import write_model
-from sglang_chunkflow.lab.report import Arm, Case, Report, load_report, save_report
-from sglang_chunkflow.lab.server import Server
+from sglang_chunkflow.tools.ab import sampling, stock_settings, subject
+from sglang_chunkflow.tools.ab.comparison import OFF, REPEATABLE, RESIDENT_FLAGS, new_report
+from sglang_chunkflow.tools.ab.figures import CaseResult, Spread, case_results, chunkflow_passed
+from sglang_chunkflow.tools.ab.report import Arm, Case, Report, load_report, save_report
+from sglang_chunkflow.tools.client import Request, Shape
+from sglang_chunkflow.tools.models.catalog import MODELS
+from sglang_chunkflow.tools.models.write import write_model
+from sglang_chunkflow.tools.server import Server
 from sglang_chunkflow.units import GIB
 from sweep import BENCH, tables
 from sweep.arms import Sizes

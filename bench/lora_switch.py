@@ -17,7 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from sglang_chunkflow.environment import MEASURE
-from sglang_chunkflow.lab.server import Server
+from sglang_chunkflow.tools.server import Server
 from sglang_chunkflow.units import MIB
 
 RANK, SWITCHES, UNMERGES = 32, 7, 3

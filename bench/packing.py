@@ -17,7 +17,7 @@ from safetensors import safe_open
 
 from sglang_chunkflow.device import packing, unpack_kernel
 from sglang_chunkflow.device.unpack_kernel import LAUNCH, Launch
-from sglang_chunkflow.lab.table import grid
+from sglang_chunkflow.tools.ab.table import grid
 
 DTYPES = {"BF16": torch.bfloat16, "FP16": torch.float16, "FP32": torch.float32}
 MODELS = (

@@ -11,8 +11,8 @@ from pathlib import Path
 from predicting.cases import CALIBRATION, chunkflow_step
 from predicting.fit import Fit, fit
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab.plan.models import PRESETS
-from sglang_chunkflow.planning.cost.hardware import find_card
+from sglang_chunkflow.simulator.hardware import find_card
+from sglang_chunkflow.tools.plan.models import PRESETS
 from sweep import BENCH, store
 from sweep.marked import rewrite
 from sweep.outcome import Outcome, Results

@@ -9,9 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sglang_chunkflow.lab.client import Request, Shape
-from sglang_chunkflow.lab.comparison import REPEATABLE
-from sglang_chunkflow.lab.server import Server
+from sglang_chunkflow.tools.ab.comparison import REPEATABLE
+from sglang_chunkflow.tools.client import Request, Shape
+from sglang_chunkflow.tools.server import Server
 from sglang_chunkflow.units import KIB, MIB
 
 STREAMED = ["--chunkflow", "--chunkflow-resident=0"]

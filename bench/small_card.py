@@ -17,11 +17,11 @@ from pathlib import Path
 import torch
 
 from sglang_chunkflow.environment import MEASURE
-from sglang_chunkflow.lab.client import Request, Shape
-from sglang_chunkflow.lab.models.catalog import MODELS
-from sglang_chunkflow.lab.models.staging import INDEX_FILE
-from sglang_chunkflow.lab.models.write import write_model
-from sglang_chunkflow.lab.server import Server
+from sglang_chunkflow.tools.client import Request, Shape
+from sglang_chunkflow.tools.models.catalog import MODELS
+from sglang_chunkflow.tools.models.staging import INDEX_FILE
+from sglang_chunkflow.tools.models.write import write_model
+from sglang_chunkflow.tools.server import Server
 from sglang_chunkflow.units import GIB
 
 CARD_GIB = 24

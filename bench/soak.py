@@ -23,13 +23,13 @@ import torch
 
 from sglang_chunkflow.environment import MEASURE
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab import subject
-from sglang_chunkflow.lab.client import Client, Request, ServerError, Shape
-from sglang_chunkflow.lab.comparison import REPEATABLE
-from sglang_chunkflow.lab.models.catalog import BuiltInModel, find_model
-from sglang_chunkflow.lab.models.write import write_model
-from sglang_chunkflow.lab.report import write_whole
-from sglang_chunkflow.lab.server import Server
+from sglang_chunkflow.tools.ab import subject
+from sglang_chunkflow.tools.ab.comparison import REPEATABLE
+from sglang_chunkflow.tools.ab.report import write_whole
+from sglang_chunkflow.tools.client import Client, Request, ServerError, Shape
+from sglang_chunkflow.tools.models.catalog import BuiltInModel, find_model
+from sglang_chunkflow.tools.models.write import write_model
+from sglang_chunkflow.tools.server import Server
 from sglang_chunkflow.units import MIB
 
 ON_GPU = torch.cuda.is_available()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sglang_chunkflow.cli.ab import RESERVED, whole_number
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab.table import describe_failure
+from sglang_chunkflow.tools.ab.table import describe_failure
 from sweep import BENCH, run, store, suite, tables
 from sweep.outcome import Outcome, Results
 

@@ -3,13 +3,16 @@ from functools import cache
 
 import pytest
 import torch
-from workers import worker  # noqa: F401
+from support.workers import worker  # noqa: F401
 
 from sglang_chunkflow.device.cpu import CpuDevice
-from sglang_chunkflow.lab.models.catalog import MODELS
-from sglang_chunkflow.lab.models.write import write_model
+from sglang_chunkflow.tools.models.catalog import MODELS
+from sglang_chunkflow.tools.models.write import write_model
 
-USES_SGLANG = re.compile(r"(from|import) (sglang|sglang_chunkflow\.engine|dits|releases|workers)\b")
+USES_SGLANG = re.compile(
+    r"(from|import) (sglang|sglang_chunkflow\.integration|support\."
+    r"(dits|releases|workers|lora_pipeline|server_arguments))\b"
+)
 
 
 def pytest_itemcollected(item):
@@ -51,7 +54,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ulysses_reference(tiny_model, tmp_path_factory):
     """A family's name gives the outputs of two Ulysses ranks without offload, by request."""
-    import servers
+    from support import servers
 
     @cache
     def serve(family):

@@ -19,14 +19,15 @@ _THUMBNAIL_SIDE, _THUMBNAIL_FRAMES = 8, 2
 
 def _start_worker(original: Original, *args: Any, **named: Any) -> None:
     import emulated_peer
-    from sglang_chunkflow.engine import meter, rank
+    from sglang_chunkflow.integration import measure as meter
+    from sglang_chunkflow.integration import worker as rank
 
     if missing := _HOOKS.keys() - HookRegistry._patched:
         raise RuntimeError(f"the benchmark could not hook {', '.join(missing)}")
     emulated_peer.install()
     if os.environ.get(HAS_PEER):
         # On one GPU, `--chunkflow-yield auto` would see no collectives to yield to.
-        emulated_peer.rebind(rank.Rank, "_collectives_cross_host_link", lambda _: True)
+        emulated_peer.rebind(rank.Worker, "_collectives_cross_host_link", lambda _: True)
     if os.environ.get(NO_PROBE):
         emulated_peer.rebind(meter, "link_bandwidth", lambda _: None)
     original(*args, **named)
@@ -42,26 +43,26 @@ def _set_batch(original: Original, request_id: str, **named: Any) -> Any:
 @cache
 def _session(worker: Any, exchange: str) -> Any:
     """What `--chunkflow-exchange` would set up on the first rank of two."""
-    from sglang_chunkflow.engine.rank import current_rank
-    from sglang_chunkflow.engine.ulysses.setup import open_session
     from sglang_chunkflow.exchange.transport import Transport
+    from sglang_chunkflow.integration.ulysses.setup import open_session
+    from sglang_chunkflow.integration.worker import current_worker
     from sglang_chunkflow.settings import read_exchange
 
     settings, transport = read_exchange({"chunkflow_exchange": exchange}), Transport(None, 0, 2)
-    return settings and open_session(current_rank(), settings, worker.pipeline.modules, transport)
+    return settings and open_session(current_worker(), settings, worker.pipeline.modules, transport)
 
 
 def _execute(original: Original, worker: Any, requests: Any, *args: Any, **named: Any) -> Any:
     import hand_set
-    from sglang_chunkflow.engine.rank import current_rank
-    from sglang_chunkflow.engine.ulysses.session import set_current_session
-    from sglang_chunkflow.streaming import trace
+    from sglang_chunkflow.fetch import trace
+    from sglang_chunkflow.integration.ulysses.state import set_current_session
+    from sglang_chunkflow.integration.worker import current_worker
 
     options = Options.parse(requests[0].prompt)
     set_current_session(_session(worker, options.exchange or "none"))
     with ExitStack() as stack:
         if options.resident is not None:
-            stack.enter_context(hand_set.residency(current_rank().streamer, options.resident))
+            stack.enter_context(hand_set.residency(current_worker().streamer, options.resident))
         if options.trace_every:
             stack.enter_context(patch.object(trace, "TRACE_EVERY", options.trace_every))
         return original(worker, requests, *args, **named)

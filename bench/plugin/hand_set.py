@@ -5,8 +5,8 @@ from copy import deepcopy
 from dataclasses import replace
 from unittest.mock import patch
 
-from sglang_chunkflow.streaming.revisions import Revisions
-from sglang_chunkflow.streaming.streamer import Streamer
+from sglang_chunkflow.runtime.revisions import Revisions
+from sglang_chunkflow.runtime.streamer import Streamer
 
 
 def residency(streamer: Streamer, share: float) -> AbstractContextManager[object]:

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from sglang_chunkflow.lab.models.catalog import MODELS
-from sglang_chunkflow.lab.plan.models import preset
-from sglang_chunkflow.planning.cost.hardware import Hardware
-from sglang_chunkflow.planning.cost.prediction import Predictor
-from sglang_chunkflow.planning.cost.scenario import Job, Scenario, Split
-from sglang_chunkflow.planning.cost.simulator import Step
 from sglang_chunkflow.settings import read_settings
+from sglang_chunkflow.simulator.hardware import Hardware
+from sglang_chunkflow.simulator.prediction import Predictor
+from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
+from sglang_chunkflow.simulator.step import Step
+from sglang_chunkflow.tools.models.catalog import MODELS
+from sglang_chunkflow.tools.plan.models import preset
 from sweep.outcome import Outcome
 
 # Fixed before any sweep was measured. A case named here is never judged, in any arm, and no step

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from predicting.cases import EXCHANGING, FETCHING, NO_OFFLOAD, chunkflow_step, scenario_of
-from sglang_chunkflow.planning.cost.hardware import Hardware
-from sglang_chunkflow.planning.cost.simulator import without_offload
+from sglang_chunkflow.simulator.hardware import Hardware
+from sglang_chunkflow.simulator.step import without_offload
 from sweep.outcome import Outcome
 from sweep.suite import Point
 

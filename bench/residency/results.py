@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from sglang_chunkflow.lab.figures import Spread
-from sglang_chunkflow.lab.table import spread
-from sglang_chunkflow.streaming.trace import TRACE_EVERY
+from sglang_chunkflow.fetch.trace import TRACE_EVERY
+from sglang_chunkflow.tools.ab.figures import Spread
+from sglang_chunkflow.tools.ab.table import spread
 from sglang_chunkflow.units import GIB
 from sweep.tables import Row, table
 

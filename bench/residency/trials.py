@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from bench_options import ONE_GPU, Options
 from residency.results import Choice, Saved, Timed, Tracing
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab import sampling
-from sglang_chunkflow.lab.comparison import RESIDENT_FLAGS
 from sglang_chunkflow.stats import RankStats
+from sglang_chunkflow.tools.ab import sampling
+from sglang_chunkflow.tools.ab.comparison import RESIDENT_FLAGS
 from sweep.arms import NO_OFFLOAD, Sizes, Spec
 from sweep.pool import Pool
 from sweep.suite import Point

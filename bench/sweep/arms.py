@@ -9,10 +9,10 @@ from pathlib import Path
 
 from bench_options import HAS_PEER, NO_PROBE
 from sglang_chunkflow.environment import MEASURE
-from sglang_chunkflow.lab import stock_settings
-from sglang_chunkflow.lab.comparison import OFF, RESIDENT_FLAGS
-from sglang_chunkflow.lab.report import Arm, Kind
 from sglang_chunkflow.stats import BlockList
+from sglang_chunkflow.tools.ab import stock_settings
+from sglang_chunkflow.tools.ab.comparison import OFF, RESIDENT_FLAGS
+from sglang_chunkflow.tools.ab.report import Arm, Kind
 from sweep.suite import PACK_OFF, PAPER_CHUNK, STARTUP, WHOLE, YIELD_OFF, YIELD_ON, Point
 
 NO_OFFLOAD, STOCK, PAPER, DEFAULTS = "no offload", "best stock", "paper's method", "ChunkFlow"

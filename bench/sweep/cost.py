@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from sglang_chunkflow.lab.models.catalog import MODELS
-from sglang_chunkflow.lab.sampling import TUNING_STEPS, WARM_UP_STEPS
 from sglang_chunkflow.stats import BlockList
+from sglang_chunkflow.tools.ab.sampling import TUNING_STEPS, WARM_UP_STEPS
+from sglang_chunkflow.tools.models.catalog import MODELS
 from sweep.arms import Sizes, Spec
 from sweep.suite import STARTUP, Point
 

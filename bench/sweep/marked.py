@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab.report import write_whole
+from sglang_chunkflow.tools.ab.report import write_whole
 
 END = "<!-- to here -->"
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from sglang_chunkflow.lab import subject
-from sglang_chunkflow.lab.client import ServerError
-from sglang_chunkflow.lab.comparison import new_report
-from sglang_chunkflow.lab.report import Case, Failure
+from sglang_chunkflow.tools.ab import subject
+from sglang_chunkflow.tools.ab.comparison import new_report
+from sglang_chunkflow.tools.ab.report import Case, Failure
+from sglang_chunkflow.tools.client import ServerError
 from sweep.arms import Spec
 from sweep.pool import Pool, keep_log, time_limit
 from sweep.runners import ServerRunner, Setup

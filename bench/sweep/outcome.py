@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from sglang_chunkflow.lab.figures import CaseResult, Figures, figures_of
+from sglang_chunkflow.tools.ab.figures import CaseResult, Figures, figures_of
 from sweep.arms import DEFAULTS, DIFFUSERS, DIFFUSERS_RESIDENT, NO_OFFLOAD, STOCK
 from sweep.store import Record
 from sweep.suite import STARTUP

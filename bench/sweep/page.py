@@ -5,8 +5,8 @@ from pathlib import Path
 from string import Template
 
 from bench_options import ONE_GPU
-from sglang_chunkflow.lab.models.catalog import MODELS
-from sglang_chunkflow.lab.table import describe_failure
+from sglang_chunkflow.tools.ab.table import describe_failure
+from sglang_chunkflow.tools.models.catalog import MODELS
 from sweep import plots, tables, targets
 from sweep.outcome import Results
 from sweep.plots import Panel

@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib.ticker
 from matplotlib.figure import Figure
 
-from sglang_chunkflow.lab.figures import Figures
+from sglang_chunkflow.tools.ab.figures import Figures
 from sglang_chunkflow.units import GIB
 from sweep.arms import DEFAULTS, NO_OFFLOAD, PAPER, STOCK, chunk_arm
 from sweep.outcome import Outcome

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self, TypeVar
 
-from sglang_chunkflow.lab.client import ServerError
-from sglang_chunkflow.lab.report import Failure
+from sglang_chunkflow.tools.ab.report import Failure
+from sglang_chunkflow.tools.client import ServerError
 from sweep import runners
 from sweep.arms import Spec
 from sweep.runners import Runner, Setup

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from sglang_chunkflow.lab.models.write import write_model
+from sglang_chunkflow.tools.models.write import write_model
 from sglang_chunkflow.units import GIB
 from sweep import cost, measure
 from sweep.arms import Sizes, Spec, arms_of

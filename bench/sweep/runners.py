@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from bench_options import READY
-from sglang_chunkflow.lab import sampling, subject, tether
-from sglang_chunkflow.lab.client import ServerError
-from sglang_chunkflow.lab.comparison import REPEATABLE
-from sglang_chunkflow.lab.report import Sample
-from sglang_chunkflow.lab.server import Server
 from sglang_chunkflow.stats import Measurement, RankStats
+from sglang_chunkflow.tools import tether
+from sglang_chunkflow.tools.ab import sampling, subject
+from sglang_chunkflow.tools.ab.comparison import REPEATABLE
+from sglang_chunkflow.tools.ab.report import Sample
+from sglang_chunkflow.tools.client import ServerError
+from sglang_chunkflow.tools.server import Server
 from sweep import PLUGIN
 from sweep.arms import Spec
 from sweep.suite import Point

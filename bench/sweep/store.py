@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab.report import Arm, Failure, Report, write_whole
 from sglang_chunkflow.stats import RankStats
+from sglang_chunkflow.tools.ab.report import Arm, Failure, Report, write_whole
 from sweep.suite import Point
 
 FORMAT, VERSION = "chunkflow-sweeps", 1

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 
 from bench_options import COPY_ENGINE, KERNEL, ONE_GPU, Options
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab.client import Request, Shape
-from sglang_chunkflow.lab.models.catalog import MODELS
+from sglang_chunkflow.tools.client import Request, Shape
+from sglang_chunkflow.tools.models.catalog import MODELS
 
 TRANSPORTS = (ONE_GPU, COPY_ENGINE, KERNEL)
 EMULATED = (COPY_ENGINE, KERNEL)

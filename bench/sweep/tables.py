@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from sglang_chunkflow.lab.figures import Spread
-from sglang_chunkflow.lab.table import MATCHES, choices, grid, spread
+from sglang_chunkflow.tools.ab.figures import Spread
+from sglang_chunkflow.tools.ab.table import MATCHES, choices, grid, spread
 from sglang_chunkflow.units import GIB
 from sweep.arms import DEFAULTS, DIFFUSERS, DIFFUSERS_RESIDENT, NO_OFFLOAD, PAPER, STOCK, chunk_arm
 from sweep.outcome import Outcome

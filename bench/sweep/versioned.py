@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab.report import write_whole
+from sglang_chunkflow.tools.ab.report import write_whole
 
 
 class Versioned(Protocol):

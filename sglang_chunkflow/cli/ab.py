@@ -56,8 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def show(path: Path, html: str | None) -> None:
-    from sglang_chunkflow.lab import report, table
-    from sglang_chunkflow.lab.html import page
+    from sglang_chunkflow.tools.ab import report, table
+    from sglang_chunkflow.tools.ab.html import page
 
     path = path.expanduser()
     saved = report.load_report(path)
@@ -68,9 +68,9 @@ def show(path: Path, html: str | None) -> None:
 
 
 def run(args: argparse.Namespace, server_flags: Sequence[str]) -> int:
-    from sglang_chunkflow.lab import comparison, figures, subject, table
-    from sglang_chunkflow.lab.client import Request, Shape
-    from sglang_chunkflow.lab.html import page
+    from sglang_chunkflow.tools.ab import comparison, figures, subject, table
+    from sglang_chunkflow.tools.ab.html import page
+    from sglang_chunkflow.tools.client import Request, Shape
 
     _check_server_flags(server_flags)
     shapes = [Shape.parse(text) for text in args.request or ()]

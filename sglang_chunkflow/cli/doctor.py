@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         raise ChunkFlowError(
             "ChunkFlow serves only on Linux. Run this on the host that will serve."
         )
-    from sglang_chunkflow.lab.doctor import gather, verdict
+    from sglang_chunkflow.tools.doctor import gather, verdict
 
     facts = gather.gather(args.pin, lambda step: print(step, file=sys.stderr))
     findings = verdict.judge(facts)

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 
 from sglang_chunkflow import settings
 from sglang_chunkflow.cli import ab, doctor, model, plan
-from sglang_chunkflow.engine.versions import INSTALL
 from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.integration.versions import INSTALL
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -61,7 +61,7 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     elif find_spec("sglang") is None:
         raise ChunkFlowError(f"SGLang is not installed here. Run: {INSTALL}")
     elif args.command == "generate":
-        from sglang_chunkflow.engine.commands import generate
+        from sglang_chunkflow.integration.commands import generate
 
         generate(rest)
     else:

@@ -5,9 +5,9 @@ import shlex
 import time
 from pathlib import Path
 
-from sglang_chunkflow.lab.models.catalog import MODELS, BuiltInModel, find_model
-from sglang_chunkflow.lab.models.manifest import read_manifest
-from sglang_chunkflow.lab.models.write import describe_model, write_model
+from sglang_chunkflow.tools.models.catalog import MODELS, BuiltInModel, find_model
+from sglang_chunkflow.tools.models.manifest import read_manifest
+from sglang_chunkflow.tools.models.write import describe_model, write_model
 from sglang_chunkflow.units import format_size
 
 

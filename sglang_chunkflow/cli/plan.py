@@ -10,13 +10,9 @@ from pathlib import Path
 from sglang_chunkflow import settings
 from sglang_chunkflow.cli.ab import whole_number
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.lab.plan import text
-from sglang_chunkflow.lab.plan.answer import answer
-from sglang_chunkflow.lab.plan.models import PRESETS, Model, load_model
-from sglang_chunkflow.lab.plan.speeds import parse_speed
-from sglang_chunkflow.planning.cost.advice import Advice, advise
-from sglang_chunkflow.planning.cost.hardware import CARDS, Hardware, find_card, in_usual_hosts
-from sglang_chunkflow.planning.cost.scenario import (
+from sglang_chunkflow.simulator.advice import Advice, advise
+from sglang_chunkflow.simulator.hardware import CARDS, Hardware, find_card, in_usual_hosts
+from sglang_chunkflow.simulator.scenario import (
     MAX_BATCH,
     MAX_FRAMES,
     MAX_GPUS,
@@ -26,6 +22,10 @@ from sglang_chunkflow.planning.cost.scenario import (
     Exchange,
     Job,
 )
+from sglang_chunkflow.tools.plan import text
+from sglang_chunkflow.tools.plan.answer import answer
+from sglang_chunkflow.tools.plan.models import PRESETS, Model, load_model
+from sglang_chunkflow.tools.plan.speeds import parse_speed
 
 MEASURED = "measure"
 _NAMED_SIZES = {"480p": "832x480", "720p": "1280x720", "1080p": "1920x1080"}
@@ -110,7 +110,7 @@ def _card(name: str) -> Hardware:
         return find_card(name)
     if find_spec("torch") is None:
         raise ChunkFlowError("Measuring this machine needs torch. Name a preset with --hardware.")
-    from sglang_chunkflow.lab.plan.machine import this_machine
+    from sglang_chunkflow.tools.plan.machine import this_machine
 
     return this_machine()
 
@@ -147,7 +147,7 @@ def _plot_path(path: Path) -> Path:
 
 
 def _draw(model: Model, advice: Advice, path: Path) -> None:
-    from sglang_chunkflow.lab.plan.plot import draw
+    from sglang_chunkflow.tools.plan.plot import draw
 
     try:
         draw(Path(model.name).name, advice, path)

@@ -8,7 +8,7 @@ from sglang_chunkflow.device.protocol import Device
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     """One GPU, as the driver describes it."""
 
     name: str
@@ -23,13 +23,13 @@ def torch_cuda_version() -> str | None:
     return torch.version.cuda
 
 
-def list_cards() -> list[Card]:
+def list_cards() -> list[GpuInfo]:
     # A ROCm build of torch answers to `torch.cuda` too.
     if not (torch.version.cuda and torch.cuda.is_available()):
         return []
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return [
-        Card(card.name, card.total_memory, _bus_id(at), bool(card.is_integrated))
+        GpuInfo(card.name, card.total_memory, _bus_id(at), bool(card.is_integrated))
         for at, card in enumerate(found)
     ]
 

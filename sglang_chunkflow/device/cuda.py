@@ -10,8 +10,8 @@ import torch
 from cuda.bindings import driver
 
 from sglang_chunkflow.device import unpack_kernel
+from sglang_chunkflow.device.bounce import PIECE_BYTES, BounceBuffer
 from sglang_chunkflow.device.packing import Layout
-from sglang_chunkflow.device.staging import PIECE_BYTES, Staging
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _EQUAL = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ)
@@ -114,8 +114,8 @@ class CudaDevice:
         return target
 
     @cached_property
-    def _staging(self) -> Staging:
-        return Staging(self)
+    def _staging(self) -> BounceBuffer:
+        return BounceBuffer(self)
 
     def pin(self, buffer: torch.Tensor) -> bool:
         # In place and at the exact size: torch's pinned pool rounds up to a power of two.

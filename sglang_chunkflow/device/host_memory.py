@@ -52,7 +52,7 @@ def touched_buffer(nbytes: int) -> torch.Tensor:
     return host_buffer(nbytes).zero_()
 
 
-class Draft:
+class ScratchBuffer:
     """A pinned buffer to put one block after another together in. It starts with any bytes."""
 
     def __init__(self) -> None:

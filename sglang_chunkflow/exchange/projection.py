@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from sglang_chunkflow.planning.recent import recall
+from sglang_chunkflow.planning.lru import get_or_add
 from sglang_chunkflow.stats import GemmSplit
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Splitter:
         parts = list(zip(weight.split(widths), bias.split(widths), strict=True))
         key = x.shape, x.stride(), x.dtype, weight.dtype, *widths
         trial = self._trials.get(key) or self._try(x, self._linear(x, weight, bias), parts)
-        if recall(self._trials, key, trial, _SHAPES_KEPT).changed_share:
+        if get_or_add(self._trials, key, trial, _SHAPES_KEPT).changed_share:
             outputs = self._linear(x, weight, bias).split(widths, dim=-1)
             send(outputs[VALUE])
             return list(outputs)

@@ -19,7 +19,7 @@ Gather = Callable[[Any], list[Any]]
 
 
 @dataclass(frozen=True)
-class Place:
+class GpuLocation:
     host: str
     bus_id: str | None
 
@@ -30,7 +30,7 @@ class Place:
         return cls(socket.gethostname(), bus_id)
 
 
-def _distance(nvml: Nvml, first: Place, second: Place) -> int:
+def _distance(nvml: Nvml, first: GpuLocation, second: GpuLocation) -> int:
     if first.host != second.host:
         return _NETWORK
     if nvml.nvlink(first.bus_id, second.bus_id):
@@ -48,7 +48,7 @@ def _joined(distances: Sequence[Sequence[int]], limit: int) -> Groups:
     return tuple(sorted(tuple(sorted(group)) for group in groups))
 
 
-def find_groups(own: Place, nvml: Nvml, gather: Gather) -> Groups:
+def find_groups(own: GpuLocation, nvml: Nvml, gather: Gather) -> Groups:
     """The ranks fall apart at their slowest links. Each can only ask about its own host."""
     distances = gather([_distance(nvml, own, other) for other in gather(own)])
     limits = sorted({distance for row in distances for distance in row}, reverse=True)

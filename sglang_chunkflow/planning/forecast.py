@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from sglang_chunkflow.planning.residency import Plan
 
-# Kernels run slower while a copy is under way. `Sizer` corrects for a host where this is wrong.
+# Kernels run slower while a copy is under way. The search corrects for a host where this is wrong.
 DRAG = 0.03
 
 

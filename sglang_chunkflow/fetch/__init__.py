@@ -1,0 +1,1 @@
+"""From host bytes to bound parameters, under a given plan."""

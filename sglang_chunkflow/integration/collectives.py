@@ -1,0 +1,61 @@
+"""Pauses copies around SGLang's collectives. `targets.COLLECTIVES` lists them."""
+
+from typing import Any
+
+import torch
+from sglang.multimodal_gen.runtime.distributed.device_communicators.ipc_a2a import IPC_A2A
+
+from sglang_chunkflow.integration.plugin import Original
+from sglang_chunkflow.integration.ulysses.state import current_session
+from sglang_chunkflow.integration.worker import current_worker
+
+
+def exchange(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # `compiling.py` pauses the graph's collectives.
+        return original(*args, **kwargs)
+    return paused(original, *args, **kwargs)
+
+
+def paused(original: Original, *args: Any, **kwargs: Any) -> Any:
+    rank = current_worker()
+    if rank is None:
+        return original(*args, **kwargs)
+    with rank.collective():
+        return original(*args, **kwargs)
+
+
+def all_to_all(original: Original, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    session = current_session()
+    if session is None or session.transport.groups is None:
+        return exchange(original, x, *args, **kwargs)
+    even = [x.numel() // session.transport.size] * session.transport.size
+    return uneven_all_to_all(original, x, even, even).view(x.shape)
+
+
+def uneven_all_to_all(original: Original, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    session = current_session()
+    if session is None or session.transport.groups is None:
+        return exchange(original, x, *args, **kwargs)
+    return exchange(session.transport.ulysses_all_to_all, x, *args, **kwargs)
+
+
+def ipc_input_exchange(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Declining sends masked attention on to the exchange that the strategies replace."""
+    session = current_session()
+    if session is not None and session.layer is not None:
+        return None
+    return ipc_exchange(original, *args, **kwargs)
+
+
+def ipc_exchange(original: Original, *args: Any, **kwargs: Any) -> Any:
+    # SGLang tries these first and most hosts decline, which must not count as a pause. The one
+    # call that sets the transport up synchronises the device, so it is best left outside too.
+    if not IPC_A2A.inited:
+        return original(*args, **kwargs)
+    return exchange(original, *args, **kwargs)
+
+
+def group_collective(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+    if group.world_size == 1:
+        return original(group, *args, **kwargs)
+    return exchange(original, group, *args, **kwargs)

@@ -1,0 +1,113 @@
+"""How `auto` learns what is fastest for one workload: it tries alternatives on real steps.
+
+No choice changes the output. Ranks feed their tuners the same figures, so they decide alike.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from sglang_chunkflow.settings import Settings
+from sglang_chunkflow.units import MIB, format_size
+
+# A pause waits for the chunk in flight, and each chunk costs a look at the gate.
+SMALL_CHUNK_BYTES, LARGE_CHUNK_BYTES = 8 * MIB, 32 * MIB
+# The median of three ignores the step that began under the previous choice's copies.
+STEPS_PER_TRIAL = 3
+# What a choice must gain to be worth its cost, so that noise does not decide.
+MARGIN = 0.005
+# Steps that skip blocks are not timed, so a trial might otherwise never end.
+MAX_RUNS = 12
+
+
+@dataclass(frozen=True)
+class TransferOptions:
+    yielding: bool
+    chunk_bytes: int | None
+    lockstep: bool
+
+    def __str__(self) -> str:
+        chunks = f"{format_size(self.chunk_bytes)} chunks" if self.chunk_bytes else "whole copies"
+        yielding = "yield" if self.yielding else "do not yield"
+        lockstep = "lockstep" if self.lockstep else "no lockstep"
+        return f"{chunks} that {yielding}, and {lockstep}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    # What one pass would take on the link.
+    link_ms: float
+    branches: int
+
+
+def first_options(settings: Settings, *, gated: bool) -> TransferOptions:
+    """What runs until timings say otherwise."""
+    chunk_bytes = settings.chunk_size or (SMALL_CHUNK_BYTES if gated else None)
+    return TransferOptions(gated, chunk_bytes, lockstep=settings.lockstep is not False)
+
+
+class Trials:
+    """One question at a time: how to copy, then whether to share fetches."""
+
+    def __init__(self, settings: Settings, first: TransferOptions) -> None:
+        self.best = first
+        self._settings = settings
+        self._questions: list[Callable[[Workload], list[TransferOptions]]] = [
+            self._ways_to_copy,
+            self._ways_to_guide,
+        ]
+        # Least costly first, which wins a tie.
+        self._candidates: list[TransferOptions] = []
+        self._step_ms: dict[TransferOptions, list[float]] = defaultdict(list)
+        self._runs = 0
+
+    def script(self, workload: Workload) -> list[TransferOptions]:
+        """The choices for a run's next timed steps. Empty once there is nothing left to try."""
+        self._runs += 1
+        if self._runs > MAX_RUNS:
+            return []
+        while not (wanted := self._untimed()):
+            if self._candidates:
+                self._decide()
+            if not self._questions:
+                return []
+            self._candidates = self._questions[0](workload)
+            if len(self._candidates) != 1:  # Otherwise the question needs today's step time first.
+                del self._questions[0]
+        return wanted
+
+    def learn(self, steps: Iterable[tuple[TransferOptions, float]]) -> None:
+        for choices, ms in steps:
+            self._step_ms[choices].append(ms)
+
+    def _untimed(self) -> list[TransferOptions]:
+        order = sorted(self._candidates, key=lambda choices: choices != self.best)
+        return [c for c in order for _ in range(STEPS_PER_TRIAL - len(self._step_ms[c]))]
+
+    def _decide(self) -> None:
+        times = {c: statistics.median(self._step_ms[c]) for c in self._candidates}
+        good_enough = min(times.values()) * (1 + MARGIN)
+        self.best = next(choices for choices, ms in times.items() if ms <= good_enough)
+        self._candidates = []
+
+    def _ways_to_copy(self, workload: Workload) -> list[TransferOptions]:
+        best, settings, ways = self.best, self._settings, []
+        if not best.yielding or not workload.link_ms:
+            return []
+        if settings.yielding is None:
+            ways.append(replace(best, yielding=False, chunk_bytes=settings.chunk_size))
+        if settings.chunk_size is None:
+            ways.append(replace(best, chunk_bytes=LARGE_CHUNK_BYTES))
+        return [*ways, best] if ways else []
+
+    def _ways_to_guide(self, workload: Workload) -> list[TransferOptions]:
+        if self._settings.lockstep or not self.best.lockstep:
+            return []
+        timed = self._step_ms[self.best]
+        if len(timed) < STEPS_PER_TRIAL:
+            return [self.best]
+        # Spares the user a trial whose copies alone would take longer than today's step.
+        if workload.link_ms * workload.branches >= statistics.median(timed):
+            return []
+        return [replace(self.best, lockstep=False), self.best]

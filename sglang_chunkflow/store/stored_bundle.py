@@ -1,0 +1,70 @@
+"""A bundle's bytes in host memory, and the ways from there to tensors and back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from sglang_chunkflow.device import packing
+from sglang_chunkflow.device.protocol import Device
+from sglang_chunkflow.store.bundle import Bundle
+
+
+@dataclass(frozen=True, eq=False)
+class StoredBundle:
+    """A bundle's place in `source`. It is raw if it has no layout."""
+
+    bundle: Bundle
+    source: torch.Tensor
+    offset: int = 0
+    layout: packing.Layout | None = None
+    cacheable: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes if self.layout else self.bundle.nbytes
+
+    @property
+    def held(self) -> torch.Tensor:
+        return self.source.narrow(0, self.offset, self.nbytes)
+
+    def is_at(self, other: "StoredBundle") -> bool:
+        return self.held.data_ptr() == other.held.data_ptr()
+
+    def raw_on_host(self) -> torch.Tensor:
+        """A view if it is raw, and a copy if it is packed."""
+        if self.layout is None:
+            return self.held
+        raw = torch.empty(self.bundle.nbytes, dtype=torch.uint8)
+        packing.unpack(self.held, self.layout, raw)
+        return raw
+
+    def raw_on(self, device: Device) -> torch.Tensor:
+        """Always a copy."""
+        if self.layout is None:
+            return device.upload(self.held)
+        raw = torch.empty(self.bundle.nbytes, dtype=torch.uint8, device=device.torch_device)
+        device.unpack(device.upload(self.held), self.layout, raw)
+        device.current_stream().synchronize()
+        return raw
+
+    def read(self, name: str, device: Device) -> torch.Tensor:
+        """A copy of one weight, on the device."""
+        weight = self.bundle.weight(name)
+        if self.layout is None:
+            own = self.held.narrow(0, weight.offset, weight.nbytes)
+            return weight.view(device.upload(own), -weight.offset)
+        return weight.view(self.raw_on(device), 0)
+
+
+def assemble(entry: Bundle, values: Mapping[str, torch.Tensor], device: Device) -> torch.Tensor:
+    """The bundle's raw bytes, on the device."""
+    raw = torch.zeros(entry.nbytes, dtype=torch.uint8, device=device.torch_device)
+    entry.write(values, raw)
+    return raw
+
+
+def encode(entry: Bundle, raw: torch.Tensor) -> StoredBundle | None:
+    """Packed where `raw` lies, or `None` if that does not pay."""
+    packed = packing.pack(raw, entry.weights[0].dtype)
+    return StoredBundle(entry, packed[0], layout=packed[1]) if packed else None

@@ -1,1 +1,0 @@
-"""Moving weights from the host store to the parameters, in plain torch."""

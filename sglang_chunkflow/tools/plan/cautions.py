@@ -1,0 +1,70 @@
+"""What to know before trusting an answer."""
+
+from collections.abc import Iterator
+
+from sglang_chunkflow.simulator.advice import Advice
+from sglang_chunkflow.simulator.options import Option, is_as_fast_on_half
+from sglang_chunkflow.simulator.scenario import Job
+from sglang_chunkflow.units import format_size
+
+
+def _of_memory(best: Option) -> Iterator[str]:
+    if not best.predictor.fits(best.chosen.plan):
+        yield (
+            f"This request may run out of memory: beside the weights, its activations take up to "
+            f"{format_size(best.predictor.activations)}. Use more GPUs or a smaller request."
+        )
+    if not best.chosen.plan.overlaps:
+        yield "The buffers hold one block, so copies cannot overlap compute."
+    if best.settings.pack is None and not best.predictor.packs:
+        yield "There is no room to unpack in, so weights stay raw."
+
+
+def _of_the_request(best: Option, asked: Job) -> Iterator[str]:
+    dit, job = best.scenario.dit, best.scenario.job
+    if job.width % dit.side or job.height % dit.side:
+        width, height = (side - side % dit.side for side in (job.width, job.height))
+        yield f"Sides were rounded down to a multiple of {dit.side}: {width}x{height}."
+    if job.frames != asked.frames:
+        is_padded = dit.family == "hunyuan" and job.frames > asked.frames
+        why = ", so that each GPU has as many latent frames" * is_padded
+        yield f"SGLang makes {job.frames} frames in place of {asked.frames}{why}."
+
+
+def _of_many_gpus(best: Option) -> Iterator[str]:
+    scenario = best.scenario
+    split, exchange = scenario.split, scenario.exchange
+    if is_as_fast_on_half(scenario):
+        yield f"Without offload, {split.gpus // 2} GPU(s) run this request at least as fast."
+    if split.ring > 1:
+        yield "Ring attention needs SGLang's fa or sage_attn backend, and rounds unlike Ulysses."
+    if best.settings.shard and split.sequence == 1:
+        yield f"--chunkflow-shard on has no effect with {split}, as no GPUs share the tokens."
+    if best.predictor.shards:
+        yield "Sharded fetches gather beside the model's collectives, which NCCL says may deadlock."
+    if exchange.v_first and scenario.dit.family != "flux":
+        yield (
+            "v-first is simulated with V taken out of the fused projection. Where that would "
+            "change bits on your GPU, the server keeps it whole and gains less."
+        )
+    if (exchange.v_first or exchange.skip_share is not None) and scenario.dit.family == "flux":
+        yield (
+            "On a small emulated FLUX request, the overhead of v-first and of v-major outweighed "
+            "the gain. The simulator misses that, so time them on your GPUs first."
+        )
+    if exchange.topology and not scenario.fabric.has_two_phases(split.ulysses):
+        yield (
+            "topology is simulated as the flat exchange. The simulator knows slow links only "
+            "between hosts, so two phases need several GPUs on each of several hosts."
+        )
+    if exchange.skip_share is not None:
+        yield (
+            f"v-major is lossy: it changes the output. Times are for a step that skips "
+            f"{exchange.skip_share:.0%} of the tokens, and its caches take "
+            f"{format_size(scenario.exchange_cache_bytes)} of each GPU's weight memory."
+        )
+
+
+def cautions(advice: Advice) -> list[str]:
+    best = advice.best
+    return [*_of_memory(best), *_of_the_request(best, advice.asked), *_of_many_gpus(best)]

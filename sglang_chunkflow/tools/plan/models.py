@@ -1,0 +1,119 @@
+"""The model to plan for: a preset, or a folder that holds its config."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.simulator.architecture import Dit
+from sglang_chunkflow.simulator.configs import FLUX, HUNYUAN, WAN, read_config
+from sglang_chunkflow.simulator.scenario import Job
+from sglang_chunkflow.tools.models.catalog import find_model
+from sglang_chunkflow.tools.models.manifest import read_manifest
+from sglang_chunkflow.units import MIB, format_size
+
+MAX_CONFIG_BYTES = MIB
+_HEADS = {"num_attention_heads": 24, "attention_head_dim": 128}
+_JOINT = {**_HEADS, "guidance_embeds": True}
+
+# Each one's id on the Hugging Face Hub, its class and what its config says of its size.
+PRESETS: dict[str, tuple[str, str, dict[str, int]]] = {
+    "wan-5b": (
+        "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+        WAN,
+        {**_HEADS, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48},
+    ),
+    "wan-14b": (
+        "Wan-AI/Wan2.1-T2V-14B-Diffusers",
+        WAN,
+        {**_HEADS, "num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824},
+    ),
+    "flux-dev": (
+        "black-forest-labs/FLUX.1-dev",
+        FLUX,
+        {**_JOINT, "num_layers": 19, "num_single_layers": 38},
+    ),
+    "hunyuan-video": (
+        "hunyuanvideo-community/HunyuanVideo",
+        HUNYUAN,
+        {**_JOINT, "num_layers": 20, "num_single_layers": 40},
+    ),
+}
+# For `chunkflow model` these mean the tiny models, which nobody plans for.
+_FAMILIES = {"flux": "flux-dev", "hunyuan": "hunyuan-video"}
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    dit: Dit
+    # What tells SGLang to serve it.
+    flags: tuple[str, ...]
+
+    @property
+    def default_job(self) -> Job:
+        """SGLang's default request to the family's preset."""
+        if self.dit.family == "wan":
+            return Job(1280, 704, 121, 1, 2) if self.dit.side == 32 else Job(1280, 720, 81, 1, 2)
+        return Job(1280, 720, 125) if self.dit.is_video else Job(1024, 1024)
+
+
+def preset(name: str) -> Model:
+    model_id, class_name, config = PRESETS[name]
+    return Model(name, read_config(class_name, config), ("--model-path", model_id))
+
+
+def load_model(text: str) -> Model:
+    """A path that exists wins over a preset's name."""
+    try:
+        for path in (Path(text), Path(text.strip()).expanduser()):
+            if text.strip() and path.exists():
+                return _from_path(path.absolute())
+    except (OSError, RuntimeError) as error:
+        raise ChunkFlowError(f"Cannot read {text!r}: {error}.") from None
+    name = "-".join(text.lower().split())
+    try:
+        name = _FAMILIES.get(name) or find_model(name).name
+    except ChunkFlowError:
+        name = ""
+    # `find_model` ignores the owner of an id, which must not turn a mistyped path into a preset.
+    if name not in PRESETS or text.strip().startswith(("/", ".", "~")):
+        raise ChunkFlowError(
+            f"{text!r} is neither a folder nor a preset. The presets are {', '.join(PRESETS)}. For "
+            "another model, download its transformer/config.json and name the folder."
+        )
+    return preset(name)
+
+
+def _from_path(path: Path) -> Model:
+    folder = path if path.is_dir() else path.parent
+    places = [folder / "transformer" / "config.json", folder / "config.json"]
+    named = [] if path.is_dir() or path.name == "model_index.json" else [path]
+    file = next((place for place in named or places if place.is_file()), None)
+    if file is None:
+        raise ChunkFlowError(f"{path} holds neither transformer/config.json nor config.json.")
+    dit = _read(file)
+    if file.parent.name not in ("transformer", "transformer_2"):
+        return Model(str(path), dit, ("--model-path", "MODEL"))
+    pipeline = file.parent.parent
+    if (pipeline / "transformer_2" / "config.json").is_file():
+        dit = replace(dit, transformers=2)
+    manifest = read_manifest(pipeline)
+    model_id = ("--model-id", manifest.model_id) if manifest else ()
+    return Model(str(path), dit, ("--model-path", str(pipeline), *model_id))
+
+
+def _read(file: Path) -> Dit:
+    try:
+        if file.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(
+                f"a config is at most {format_size(MAX_CONFIG_BYTES)}, unlike this file"
+            )
+        config = json.loads(file.read_bytes())  # From bytes, it reads a BOM and UTF-16.
+        if not isinstance(config, dict):
+            raise ValueError("it is not a JSON object")
+        return read_config(config.get("_class_name"), config)
+    except json.JSONDecodeError as error:
+        raise ChunkFlowError(f"{file} is not valid JSON: {error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ChunkFlowError(f"Cannot plan from {file}: {error}.") from None

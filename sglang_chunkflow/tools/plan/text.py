@@ -1,0 +1,147 @@
+"""The answer, for a terminal."""
+
+from collections.abc import Sequence
+
+from sglang_chunkflow.simulator.advice import FREE
+from sglang_chunkflow.simulator.scenario import MAX_BATCH, MAX_FRAMES, Job
+from sglang_chunkflow.tools.plan.answer import Answer
+from sglang_chunkflow.units import GIB
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> str:
+    """Words first and last, and numbers between."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        [row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:-1]), row[-1]] for row in rows
+    )
+    return "\n".join("  " + "   ".join(line).rstrip() for line in lines)
+
+
+def _gib(nbytes: int) -> str:
+    return f"{nbytes / GIB:.1f}"
+
+
+def _ms(ms: float) -> str:
+    return f"{ms:,.0f}" if ms >= 100 else f"{ms:.1f}"
+
+
+def _peers(card: Answer) -> str:
+    if card["gpus"] == 1:
+        return ""
+    peers = "NVLink" if card["nvlink_bytes_per_s"] else "PCIe"
+    parts = [f"{peers} at {card['peer_bytes_per_s'] / 1e9:.4g} GB/s between GPUs"]
+    if card["hosts"] > 1:
+        network = f"{8 * card['network_bytes_per_s'] / 1e9:,.0f} Gb/s of network"
+        parts.append(f"{card['hosts']} hosts with {network} each")
+    return f"\n          {', '.join(parts[card['hosts'] == card['gpus'] :])}"
+
+
+def _heading(answer: Answer) -> str:
+    model, request, card = answer["model"], dict(answer["request"]), answer["hardware"]
+    tokens, guidance = request.pop("tokens"), "with" if request["branches"] > 1 else "no"
+    count = f"{card['gpus']} x " * (card["gpus"] > 1)
+    return (
+        f"Model     {model['name']}: {model['blocks']} blocks, {_gib(model['weight_bytes'])} GiB\n"
+        f"Request   {Job(**request)}: {tokens:,} tokens, {guidance} guidance\n"
+        f"Hardware  {count}{card['name']} ({card['source']})\n"
+        f"          {_gib(card['memory_bytes'])} GiB to use, "
+        f"link {card['link_bytes_per_s'] / 1e9:.3g} GB/s, "
+        f"GEMM {card['gemm_flops_per_s'] / 1e12:.0f} and attention "
+        f"{card['attention_flops_per_s'] / 1e12:.0f} TFLOP/s{_peers(card)}"
+    )
+
+
+def _splits(answer: Answer) -> str:
+    rows = [["Split", "No offload ms", "ChunkFlow ms", "Weights GiB", ""]]
+    for split in answer["splits"]:
+        chosen = split["chosen"]
+        uses = [name for name in ("lockstep", "sharded") if chosen[name]] + chosen["exchange"]
+        notes = ["SGLang's default"] * split["is_sglang_default"]
+        notes += ["chosen"] * (split["name"] == answer["split"])
+        figures = _ms(split["no_offload_ms"]), _ms(chosen["step_ms"]), _gib(chosen["weight_bytes"])
+        rows.append([", ".join([split["name"], *uses]), *figures, ", ".join(notes)])
+    return f"Ways to use the GPUs (simulated)\n{_columns(rows)}"
+
+
+def _variants(answer: Answer) -> str:
+    rows = [["Exchange", "Shard", "Step ms", "Collectives ms", "From host GB", "Weights GiB", ""]]
+    for point in answer["variants"]:
+        exchange, shard = ",".join(point["exchange"]) or "flat", "on" if point["sharded"] else "off"
+        times = _ms(point["step_ms"]), _ms(point["collective_ms"])
+        note = "chosen" if point == answer["chosen"] else "only if asked" * point["sharded"]
+        copied = f"{point['wire_bytes'] / 1e9:.1f}"
+        rows.append([exchange, shard, *times, copied, _gib(point["weight_bytes"]), note])
+    return f"Sharding and exchanges, with {answer['split']} (simulated)\n{_columns(rows)}"
+
+
+def _curve(answer: Answer) -> str:
+    def row(name: str, memory: str, step: Answer) -> list[str]:
+        over = step["step_ms"] / answer["no_offload"]["step_ms"] - 1
+        note = "chosen" if step == answer["chosen"] else "does not fit" * (not step.get("fits", 1))
+        return [name, memory, _ms(step["step_ms"]), f"{over:+.1%}", step["limit"], note]
+
+    rows = [["Resident", "Weights GiB", "Step ms", "Over no offload", "Limit", ""]]
+    for point in answer["curve"]:
+        share = point["resident_share"]
+        name = "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+        name += ", packed" * point["packed_residents"]
+        rows.append(row(name, _gib(point["weight_bytes"]), point))
+    exchange = "".join(f", {name}" for name in answer["chosen"]["exchange"])
+    whole = _gib(answer["model"]["weight_bytes"] + answer["exchange_cache_bytes"])
+    rows.append(row(f"No offload{exchange}", whole, answer["no_offload"]))
+    rows.append(row("Stock offload", "-", answer["stock"]))
+    each = f" on each GPU, with {answer['split']}{exchange}" * (answer["hardware"]["gpus"] > 1)
+    raw = ", packing off" * (not answer["chosen"]["packed"])
+    return f"Step time against memory{each}{raw} (simulated)\n{_columns(rows)}"
+
+
+def _threshold(answer: Answer) -> str:
+    free = answer["free_from"]
+    amount, most = (
+        ("{} frames", MAX_FRAMES) if free["unit"] == "frames" else ("batch {}", MAX_BATCH)
+    )
+    if free["simulated"] is None:
+        verdict = f"is never free at this size, up to {amount.format(most)}"
+    elif free["simulated"] == 1:
+        verdict = "is always free at this size"
+    else:
+        verdict = f"is free from {amount.format(free['simulated'])} at this size"
+    return (
+        f"Offload {verdict} (nothing resident, within {FREE - 1:.0%} of no offload).\n"
+        f"For raw weights, the paper's closed form gives {amount.format(free['closed_form'])}."
+    )
+
+
+def _needs(answer: Answer) -> str:
+    card, copies = answer["hardware"], answer["host_copies"]
+    pins = f"The DiT pins {_gib(answer['host_bytes'])} GiB of "
+    pins += "each host's memory" if card["hosts"] > 1 else "host memory"
+    if card["gpus"] > card["hosts"]:
+        pins += f", a copy on each of {copies} NUMA nodes" if copies > 1 else ", shared by the GPUs"
+    return (
+        f"Activations take up to {_gib(answer['activation_bytes'])} GiB of each GPU.\n"
+        f"{pins}. Stock offload takes {_gib(answer['stock_host_bytes'])} GiB."
+    )
+
+
+def _serving(answer: Answer) -> str:
+    if (hosts := answer["hardware"]["hosts"]) == 1:
+        return f"Serve it with:\n  {answer['command']}"
+    return (
+        f"Run this on each host, with RANK from 0 to {hosts - 1}, and a free port of host 0 as "
+        f"HOST:PORT:\n  {answer['command']}"
+    )
+
+
+def render(answer: Answer) -> str:
+    parts = [
+        _heading(answer),
+        *([_splits(answer)] if answer["hardware"]["gpus"] > 1 else []),
+        *([_variants(answer)] if answer["variants"] else []),
+        _curve(answer),
+        f"{_threshold(answer)}\n{_needs(answer)}",
+        *(f"Warning: {warning}" for warning in answer["warnings"]),
+        _serving(answer),
+    ]
+    # A folder's name must not steer the terminal.
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n\n".join(parts))

@@ -1,0 +1,101 @@
+"""The packed format and its torch codec."""
+
+import pytest
+import torch
+from support.packing_cases import CASES, assert_restores, noise, weights
+
+from sglang_chunkflow.device import packing
+from sglang_chunkflow.device.packing import FORMATS, TILE, pack, unpack
+
+every_dtype = pytest.mark.parametrize("dtype", FORMATS, ids=str)
+every_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+@every_device
+@every_dtype
+@pytest.mark.parametrize("case", CASES)
+def test_every_bit_survives(case, dtype, device):
+    assert_restores(unpack, CASES[case](dtype), device)
+
+
+@every_dtype
+def test_the_bytes_depend_on_nothing_but_the_input(dtype, monkeypatch):
+    raw = CASES["noisy tiles"](dtype).view(torch.uint8)
+    before = raw.clone()
+    packed, layout = pack(raw, dtype)
+    monkeypatch.setattr(packing, "_CPU_PIECE_BYTES", 3 * TILE * dtype.itemsize)
+    monkeypatch.setattr(packing, "_ESCAPES_AT_ONCE", 100)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, size: like.new_full((size,), 77))
+    again, same_layout = pack(raw, dtype)
+    assert torch.equal(again, packed) and same_layout == layout
+    assert torch.equal(raw, before)
+
+
+@pytest.mark.gpu
+@every_dtype
+def test_a_gpu_packs_the_same_bytes_in_little_memory(dtype):
+    raw = weights(dtype, 20_000_000).view(torch.uint8)
+    on_gpu = raw.cuda()
+    torch.cuda.reset_peak_memory_stats()
+    packed, layout = pack(on_gpu, dtype)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64 << 20
+    expected, same_layout = pack(raw, dtype)
+    assert torch.equal(packed.cpu(), expected) and layout == same_layout
+
+
+@pytest.mark.parametrize(
+    ("dtype", "share"), [(torch.bfloat16, 0.71), (torch.float16, 0.90), (torch.float32, 0.86)]
+)
+def test_gaussian_weights_shrink(dtype, share):
+    layout = assert_restores(unpack, weights(dtype, 300 * TILE))
+    assert layout.nbytes <= share * layout.raw_bytes
+
+
+def test_each_tile_has_a_window_of_its_own():
+    layout = assert_restores(unpack, CASES["many scales"](torch.bfloat16))
+    assert layout.nbytes <= 0.71 * layout.raw_bytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8, torch.int32, torch.float64])
+def test_other_dtypes_stay_raw(dtype):
+    assert pack(torch.zeros(1 << 16, dtype=torch.uint8), dtype) is None
+
+
+@every_dtype
+def test_noise_and_tiny_tensors_stay_raw(dtype):
+    assert pack(noise(dtype, 64 * TILE).view(torch.uint8), dtype) is None
+    for size in (0, 256, TILE * dtype.itemsize - 256):
+        assert pack(torch.zeros(size, dtype=torch.uint8), dtype) is None
+
+
+@pytest.mark.parametrize(("escapes_a_tile", "is_packed"), [(530, True), (536, False)])
+def test_packing_must_save_a_twentieth(escapes_a_tile, is_packed):
+    tiles = torch.ones(100, TILE, dtype=torch.bfloat16)
+    tiles[:, :escapes_a_tile] = 0
+    assert (pack(tiles.flatten().view(torch.uint8), tiles.dtype) is not None) == is_packed
+
+
+def test_a_tensor_past_the_limit_stays_raw():
+    huge = torch.empty(packing.MAX_RAW_BYTES + 256, dtype=torch.uint8, device="meta")
+    assert pack(huge, torch.bfloat16) is None
+
+
+def test_buffers_of_the_wrong_size_are_refused():
+    raw = weights(torch.bfloat16, 4 * TILE).view(torch.uint8)
+    with pytest.raises(ValueError, match="multiple of 256"):
+        pack(raw[:-2], torch.bfloat16)
+    packed, layout = pack(raw, torch.bfloat16)
+    for source, target in ((packed[:-256], raw), (packed, raw[:-256])):
+        with pytest.raises(ValueError, match="the buffers hold"):
+            unpack(source, layout, target)
+
+
+def test_longer_buffers_are_used_only_in_part():
+    raw = CASES["longest tail"](torch.bfloat16).view(torch.uint8)
+    packed, layout = pack(raw, torch.bfloat16)
+    extra = torch.full((257,), 9, dtype=torch.uint8)
+    out = torch.cat([~raw, extra])
+    unpack(torch.cat([packed, extra]), layout, out)
+    assert torch.equal(out, torch.cat([raw, extra]))

@@ -1,0 +1,156 @@
+"""`auto` against made-up machines, whose step time is a function of the choices."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from sglang_chunkflow.device.cpu import CpuDevice
+from sglang_chunkflow.planning.lru import MAX_SIZES
+from sglang_chunkflow.planning.trials import LARGE_CHUNK_BYTES, MAX_RUNS, TransferOptions
+from sglang_chunkflow.runtime.autotuner import Autotuner, RankProposal
+from sglang_chunkflow.settings import Settings
+from sglang_chunkflow.units import MIB
+
+FIRST = TransferOptions(yielding=True, chunk_bytes=8 * MIB, lockstep=True)
+OUTLOOK = RankProposal(model=0, hidden_bytes=1, branches=2, can_share=True, link_ms=90)
+
+
+class Machine(CpuDevice):
+    has_timings = True
+
+    def __init__(self, step_ms, gather=lambda own: [own], gated=True, **settings):
+        super().__init__()
+        self.step_ms, self.clock, self.history = step_ms, 0.0, []
+        self.pilot = Autotuner(self, Settings(**settings), gather, gated=gated)
+
+    def timestamp(self):
+        return self.clock / 1e3
+
+    def request(self, outlook=OUTLOOK, calls=(60,) * 5):
+        self.pilot.start(outlook)
+        for step, count in enumerate(calls):
+            choices = self.pilot.choices
+            self.history.append(choices)
+            self.clock += self.step_ms(choices) * count / 60 + (0 if step else 5000)
+            self.pilot.end_step(count)
+        self.pilot.stop()
+
+    def settle(self, outlook=OUTLOOK, calls=(60,) * 5):
+        for _ in range(MAX_RUNS + 1):
+            self.request(outlook, calls)
+            if not self.pilot.is_tuning:
+                return self.pilot.choices
+        raise AssertionError("it never settled")
+
+
+def test_yielding_stays_where_it_wins():
+    assert Machine(lambda c: 100 + 2 * (c != FIRST)).settle() == FIRST
+
+
+def test_yielding_goes_where_it_loses():
+    choices = Machine(lambda c: 110 if c.yielding else 100).settle()
+    assert choices == replace(FIRST, yielding=False, chunk_bytes=None)
+
+
+def test_larger_chunks_are_taken_where_they_win():
+    times = {None: 130, 8 * MIB: 105, LARGE_CHUNK_BYTES: 100}
+    assert Machine(lambda c: times[c.chunk_bytes]).settle().chunk_bytes == LARGE_CHUNK_BYTES
+
+
+def test_what_the_user_set_is_never_varied():
+    machine = Machine(lambda c: 1000, yielding=True, chunk_size=MIB, lockstep=True)
+    machine.request()
+    assert not machine.pilot.is_tuning
+    assert set(machine.history) == {replace(FIRST, chunk_bytes=MIB)}
+
+
+@pytest.mark.parametrize(("in_turn_ms", "kept"), [(1000, False), (1020, True)])
+def test_lockstep_stays_only_where_it_wins(in_turn_ms, kept):
+    machine = Machine(lambda c: 1000 if c.lockstep else in_turn_ms, gated=False)
+    assert machine.settle().lockstep == kept
+
+
+def test_trials_that_the_link_rules_out_are_not_run():
+    machine = Machine(lambda c: 100, gated=False)
+    machine.settle()
+    assert set(machine.history) == {
+        TransferOptions(yielding=False, chunk_bytes=None, lockstep=True)
+    }
+
+
+def test_trials_wait_until_residency_has_settled():
+    machine = Machine(lambda c: 110 if c.yielding else 100)
+    for _ in range(2 * MAX_RUNS):
+        machine.request(replace(OUTLOOK, sizing=True))
+    assert set(machine.history) == {FIRST}
+    assert not machine.settle().yielding
+
+
+def test_a_long_request_goes_back_to_the_best_after_its_trials():
+    machine = Machine(lambda c: 100)
+    machine.request(calls=(60,) * 50)
+    assert sum(choices != FIRST for choices in machine.history) == 6
+    assert set(machine.history[10:]) == {FIRST}
+
+
+def test_steps_that_skip_blocks_are_not_timed_and_cannot_prolong_the_trials():
+    machine = Machine(lambda c: 100 if c.yielding else 150)
+    assert machine.settle(calls=(60, 60, 6, 6, 6)).yielding
+    assert Machine(lambda c: 100).settle(calls=(60, 6, 6)) == FIRST
+
+
+def test_each_size_has_its_own_choices_and_the_table_is_bounded():
+    machine = Machine(lambda c: 110 if c.yielding else 100)
+    assert not machine.settle().yielding
+    machine.request(replace(OUTLOOK, hidden_bytes=2))
+    assert machine.pilot.is_tuning and machine.pilot.choices.yielding
+    machine.request()
+    assert not machine.pilot.is_tuning and not machine.pilot.choices.yielding
+    for size in range(100):
+        machine.request(replace(OUTLOOK, hidden_bytes=size))
+    assert len(machine.pilot._tuners) == MAX_SIZES
+
+
+def test_a_run_on_one_rank_alone_meets_nobody_and_leaves_its_trials_as_the_others_have_them():
+    def history(*, paints):
+        met = []
+        machine = Machine(lambda c: 100 + 20 * c.lockstep, lambda own: met.append(own) or [own])
+        for _ in range(MAX_RUNS):
+            machine.request()
+            if paints:
+                machine.pilot.is_alone = True
+                machine.request(replace(OUTLOOK, model=1))
+                machine.pilot.is_alone = False
+                del machine.history[-5:]
+        return machine.history, len(met)
+
+    assert history(paints=True) == history(paints=False)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_with_different_timings_and_memory_choose_alike(seed):
+    barrier, posted = threading.Barrier(2, timeout=30), [None, None]
+
+    def run(rank):
+        def gather(own):
+            posted[rank] = own
+            barrier.wait()
+            everyone = list(posted)
+            barrier.wait()
+            return everyone
+
+        rng = random.Random(2 * seed + rank)
+        machine = Machine(lambda _: rng.uniform(90, 110), gather)
+        # The second rank holds every weight, and has fewer tokens.
+        outlook = replace(OUTLOOK, hidden_bytes=9 - rank, link_ms=9 - 9 * rank, fetches=not rank)
+        machine.request(replace(outlook, sizing=bool(rank)))
+        machine.settle(outlook)
+        return machine.history
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(run, (0, 1))
+    assert first == second
+    assert {choices.lockstep for choices in first} == {False, True}

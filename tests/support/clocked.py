@@ -1,0 +1,86 @@
+"""A device with a made-up clock, and requests on it."""
+
+from support.streamers import add_packed_model, report
+
+from sglang_chunkflow.device.cpu import CpuDevice, CpuStream
+from sglang_chunkflow.runtime.streamer import Streamer
+from sglang_chunkflow.settings import Settings
+from sglang_chunkflow.units import KIB
+
+
+class Clocked(CpuDevice):
+    """Each stream has a clock: copies take 1 ms for 16 KiB, and unpacking 1 ms for 1 MiB."""
+
+    has_timings = True
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.clocks, self.in_step, self.ranges = {}, False, []
+        record, wait, copy = CpuStream.record, CpuStream.wait, CpuStream.copy
+
+        def timed_record(stream):
+            event = record(stream)
+            event.at = stream.timestamp()
+            return event
+
+        def timed_wait(stream, event):
+            wait(stream, event)
+            self.clocks[stream] = max(stream.timestamp(), event.at)
+
+        def timed_copy(stream, *arguments):
+            copy(stream, *arguments)
+            self.spend(arguments[-1] / (16 * KIB), stream)
+
+        monkeypatch.setattr(CpuStream, "timestamp", lambda stream: self.clocks.get(stream, 0))
+        for name, method in (("record", timed_record), ("wait", timed_wait), ("copy", timed_copy)):
+            monkeypatch.setattr(CpuStream, name, method)
+        self.lag_ms = 0
+
+    def spend(self, ms, stream=None):
+        stream = stream or self.current_stream()
+        self.clocks[stream] = stream.timestamp() + ms
+
+    def unpack(self, packed, layout, out):
+        self.spend(len(out) / (1024 * KIB))
+
+    def timestamp(self):
+        return self.current_stream().timestamp()
+
+    def has_passed(self, moment):
+        return moment <= self.timestamp() - self.lag_ms
+
+    def elapsed_ms(self, start, end):
+        assert not self.in_step or self.has_passed(end), "this would wait for the device"
+        return end - start
+
+    def start_range(self, name):
+        self.ranges.append(name)
+        return len(self.ranges)
+
+
+def serve(streamer, model, steps, block_ms, collective_ms=0):
+    device = streamer.device
+    streamer.begin_request(1)
+    device.in_step = True
+    for step in range(steps):
+        streamer.begin_step()
+        if step == 0:
+            streamer.open(model, 1)
+        for block in range(len(model.blocks)):
+            streamer.enter(model, block)
+            device.spend(block_ms)
+            with streamer.pause(), streamer.pause():
+                device.spend(collective_ms)
+            streamer.leave(model, block)
+        streamer.end_step()
+    device.in_step = False
+    streamer.end_request()
+    return report(streamer)
+
+
+def clocked(monkeypatch, yielding=False, nvtx=False, **settings):
+    streamer = Streamer(Clocked(monkeypatch), Settings(**settings), yielding=yielding, nvtx=nvtx)
+    model = add_packed_model(streamer, 64 * KIB)
+    streamer._allotment.prepare()
+    streamer._ledger.link_bytes_per_s = 16e3 * KIB
+    return streamer, model

@@ -1,0 +1,131 @@
+"""An SGLang plugin for test servers: what a user's request cannot cause. TEST_FAULTS picks them."""
+
+import multiprocessing
+import os
+import signal
+
+from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType, plugin_hook
+
+RUNTIME = "sglang.multimodal_gen.runtime."
+
+
+def failing_prompt():
+    """`fail first` and `fail second` raise inside a block of that guidance branch."""
+
+    @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformerBlock.forward", HookType.BEFORE)
+    def fail(*_, **__):
+        from sglang.multimodal_gen.runtime.managers.forward_context import get_forward_context
+
+        batch = get_forward_context().forward_batch
+        if batch.prompt == ("fail second" if batch.is_cfg_negative else "fail first"):
+            raise RuntimeError("injected fault")
+
+
+def dying_rank():
+    """The prompt `die N` kills rank N inside a block, with copies under way and the gate shut."""
+    import torch
+
+    from sglang_chunkflow.runtime.streamer import Streamer
+
+    enter = Streamer.enter
+
+    def enter_and_die(streamer, model, block, **options):
+        from sglang.multimodal_gen.runtime.managers.forward_context import get_forward_context
+
+        enter(streamer, model, block, **options)
+        prompt = get_forward_context().forward_batch.prompt
+        if block == 1 and prompt == f"die {torch.distributed.get_rank()}":
+            with streamer.pause():
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    Streamer.enter = enter_and_die
+
+
+def rank_faults():
+    """Prompts that make ranks differ. See `rank_faults.py`."""
+    import rank_faults
+
+    rank_faults.install()
+
+
+def one_gpu():
+    """Every rank uses the first GPU. NCCL allows that only between hosts, so each poses as one."""
+
+    @plugin_hook(RUNTIME + "managers.gpu_worker.run_scheduler_process", HookType.AROUND)
+    def run(original, **arguments):
+        os.environ["NCCL_HOSTID"] = f"host-of-rank-{arguments['rank']}"
+        os.environ["NCCL_IB_DISABLE"] = "1"
+        return original(**{**arguments, "local_rank": 0})
+
+    # It would ask whether the first GPU can reach a second.
+    coordinator = RUNTIME + "distributed.group_coordinator.GroupCoordinator"
+
+    @plugin_hook(coordinator + "._init_srt_custom_allreduce", HookType.REPLACE)
+    def without_custom_all_reduce(_):
+        pass
+
+
+def every_rank_on_cpu():
+    """On a CPU, SGLang 1.0.1 counts no ranks for replicas or for CFG parallel."""
+    arguments = RUNTIME + "server_args.server_args.ServerArgs"
+
+    @plugin_hook(arguments + "._adjust_parallelism", HookType.AROUND)
+    def keep_count(original, server_args):
+        asked = server_args.num_gpus
+        original(server_args)
+        server_args.num_gpus = asked
+
+
+def trials_on_cpu():
+    """`auto` runs its trials on a CPU too, and takes the link for too fast to rule any out."""
+    from sglang_chunkflow.device import cpu, readiness
+
+    cpu.CpuDevice.has_timings = True
+    readiness.rough_link_bytes_per_s = lambda _: 1e15
+
+
+def no_pinning():
+    """The host pins the relay's buffer and refuses everything else."""
+    import torch
+
+    from sglang_chunkflow.device.bounce import PIECE_BYTES
+    from sglang_chunkflow.device.cpu import CpuDevice as Device
+
+    if torch.cuda.is_available():
+        from sglang_chunkflow.device.cuda import CudaDevice as Device
+    pin = Device.pin
+    Device.pin = lambda device, buffer: buffer.nbytes == 2 * PIECE_BYTES and pin(device, buffer)
+
+
+def little_host_memory():
+    """Enough to pin what lies in no file, and too little to copy the rest."""
+    from sglang_chunkflow.device import host_memory
+
+    host_memory.available_bytes = lambda: 3 << 30
+
+
+def no_plugin_in_workers():
+    """ChunkFlow's hooks are lost in workers, as when the plugin raises while it loads there."""
+    if multiprocessing.parent_process() is not None:
+        HookRegistry.apply_hooks = classmethod(lambda cls: None)
+
+
+def wrong_bits_when_streamed():
+    @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformer3DModel.forward", HookType.AFTER)
+    def disturb(noise, model, *_, **__):
+        if any(type(m).__name__ == "ChunkFlowManager" for m in model.layerwise_offload_managers):
+            noise[(0,) * noise.ndim] += 0.1
+
+
+def resident_out_of_memory():
+    @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformer3DModel.forward", HookType.BEFORE)
+    def run_out(model, *_, **__):
+        import torch
+
+        if not model.layerwise_offload_managers:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def register():
+    for name in os.environ.get("TEST_FAULTS", "").split():
+        globals()[name]()
