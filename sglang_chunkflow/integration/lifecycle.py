@@ -11,7 +11,7 @@ from sglang_chunkflow.errors import says_out_of_memory
 from sglang_chunkflow.integration import versions
 from sglang_chunkflow.integration.measure import Meter
 from sglang_chunkflow.integration.plugin import Original
-from sglang_chunkflow.integration.publishing import publish
+from sglang_chunkflow.integration.stats import publish
 from sglang_chunkflow.integration.ulysses.state import current_session
 from sglang_chunkflow.integration.weight_sizes import is_dit, stock_loaded_bytes
 from sglang_chunkflow.integration.worker import current_worker
@@ -25,26 +25,6 @@ def _meter() -> Meter:
     rank = current_worker()
     assert rank is not None and rank.meter is not None, "only measured workers have these hooks"
     return rank.meter
-
-
-def enter_profiler(original: Original, profiler: Any) -> Any:
-    rank = current_worker()
-    if rank is not None and profiler._should_record_as_step():
-        if rank.streamer:
-            rank.streamer.begin_step()
-        if rank.meter:
-            rank.meter.begin_step()
-    return original(profiler)
-
-
-def exit_profiler(original: Original, profiler: Any, *exception: Any) -> Any:
-    rank = current_worker()
-    if rank is not None and profiler._should_record_as_step():
-        if rank.streamer and not any(exception):
-            rank.streamer.end_step()
-        if rank.meter:
-            rank.meter.end_step()
-    return original(profiler, *exception)
 
 
 def run_request(original: Original, worker: Any, request: Any, **kwargs: Any) -> Any:
@@ -66,10 +46,12 @@ def run_request(original: Original, worker: Any, request: Any, **kwargs: Any) ->
         except BaseException as error:
             _stop_request(rank.streamer, error, str(error))
             raise
+    breakdown = None
     if failure := getattr(output, "error", None):
         _stop_request(rank.streamer, output, failure)
-    elif (breakdown := rank.streamer.end_request()) and not is_warm_up:
-        publish(rank.streamer, breakdown, worker.rank, metrics=rank.server_args.enable_metrics)
+    else:
+        breakdown = rank.streamer.end_request()
+    publish(rank, worker, None if is_warm_up else breakdown, len(kwargs["log_reqs"]))
     return output
 
 

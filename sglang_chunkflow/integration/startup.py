@@ -8,7 +8,7 @@ from sglang.multimodal_gen.runtime.entrypoints.post_training.io_struct import (
 from sglang.multimodal_gen.runtime.platforms import current_platform
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.integration import cpu_host, hints, plugin, stats_route, targets, versions
+from sglang_chunkflow.integration import cpu_host, hints, plugin, stats, targets, versions
 from sglang_chunkflow.integration.activation import activation_of
 from sglang_chunkflow.integration.plugin import Original
 from sglang_chunkflow.integration.ulysses import setup
@@ -33,7 +33,7 @@ def start_scheduler(
 
     original(scheduler, server_args, *args, **kwargs)
 
-    stats_route.answer_requests(rank, scheduler)
+    stats.answer_requests(rank, scheduler)
     if server_args.num_gpus > 1 and (activation.settings or activation.exchange):
         # Only now, since the replicas do load together.
         plugin.install({**targets.RANKS, **versions.current().RANKS})
