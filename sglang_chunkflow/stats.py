@@ -90,6 +90,8 @@ class ExchangeStats:
 
 @dataclass
 class RankStats:
+    """One rank's entry in the stats route's answer."""
+
     rank: int
     device: str
     active: bool = False

@@ -41,30 +41,29 @@ def _set_batch(original: Original, request_id: str, **named: Any) -> Any:
 
 
 @cache
-def _session(worker: Any, exchange: str) -> Any:
+def _exchange_state(worker: Any, exchange: str) -> Any:
     """What `--chunkflow-exchange` would set up on the first rank of two."""
     from sglang_chunkflow.exchange.transport import Transport
-    from sglang_chunkflow.integration.ulysses.setup import open_session
+    from sglang_chunkflow.integration.ulysses.setup import make_state
     from sglang_chunkflow.integration.worker import current_worker
     from sglang_chunkflow.settings import read_exchange
 
     settings, transport = read_exchange({"chunkflow_exchange": exchange}), Transport(None, 0, 2)
-    return settings and open_session(current_worker(), settings, worker.pipeline.modules, transport)
+    return settings and make_state(current_worker(), settings, worker.pipeline.modules, transport)
 
 
 def _execute(original: Original, worker: Any, requests: Any, *args: Any, **named: Any) -> Any:
     import hand_set
-    from sglang_chunkflow.fetch import trace
-    from sglang_chunkflow.integration.ulysses.state import set_current_session
     from sglang_chunkflow.integration.worker import current_worker
+    from sglang_chunkflow.runtime import step_timer
 
     options = Options.parse(requests[0].prompt)
-    set_current_session(_session(worker, options.exchange or "none"))
+    current_worker().exchange = _exchange_state(worker, options.exchange or "none")
     with ExitStack() as stack:
         if options.resident is not None:
             stack.enter_context(hand_set.residency(current_worker().streamer, options.resident))
         if options.trace_every:
-            stack.enter_context(patch.object(trace, "TRACE_EVERY", options.trace_every))
+            stack.enter_context(patch.object(step_timer, "TRACE_EVERY", options.trace_every))
         return original(worker, requests, *args, **named)
 
 

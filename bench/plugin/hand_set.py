@@ -5,14 +5,10 @@ from copy import deepcopy
 from dataclasses import replace
 from unittest.mock import patch
 
-from sglang_chunkflow.runtime.revisions import Revisions
 from sglang_chunkflow.runtime.streamer import Streamer
 
 
 def residency(streamer: Streamer, share: float) -> AbstractContextManager[object]:
-    settings, allotment = replace(streamer.settings, resident=share), streamer._allotment
+    settings, planner = replace(streamer.settings, resident=share), streamer.planner
     # Copies, so that `auto` learns nothing from the steps that it is judged against.
-    sizers = deepcopy(allotment._sizers)
-    return patch.multiple(
-        allotment, _settings=settings, _revisions=Revisions(settings), _sizers=sizers
-    )
+    return patch.multiple(planner, settings=settings, searches=deepcopy(planner.searches))

@@ -28,24 +28,26 @@ class Copy:
 
 
 class Segment:
-    def __init__(self, bundles: Iterable[StoredBundle], longest_run: int) -> None:
+    """Bundles that lie side by side once they are unpacked, and the copies that bring them."""
+
+    def __init__(self, bundles: Iterable[StoredBundle], longest_copy: int) -> None:
         self.nbytes = 0
-        self.runs: list[Copy] = []
+        self.copies: list[Copy] = []
         self.weights: list[Weight] = []
         self._bundle_offsets: list[int] = []
         for stored in bundles:
-            last = self.runs[-1] if self.runs else None
+            last = self.copies[-1] if self.copies else None
             if (
                 last is not None
                 and not (last.layout or stored.layout)
                 and last.source is stored.source
                 and last.source_at + last.wire_bytes == stored.offset
-                and last.wire_bytes + stored.nbytes <= longest_run
+                and last.wire_bytes + stored.nbytes <= longest_copy
             ):
                 last.wire_bytes += stored.nbytes
             else:
-                run = Copy(stored.source, stored.offset, stored.nbytes, stored.layout, self.nbytes)
-                self.runs.append(run)
+                copy = Copy(stored.source, stored.offset, stored.nbytes, stored.layout, self.nbytes)
+                self.copies.append(copy)
             self.weights += stored.bundle.weights
             self._bundle_offsets += [self.nbytes] * len(stored.bundle.weights)
             self.nbytes += stored.bundle.nbytes
@@ -70,6 +72,6 @@ class BlockCopies:
 def plan_copies(block: HostBlock, resident: frozenset[int], plan: Plan) -> BlockCopies:
     whole = [stored for i, stored in enumerate(block.stored) if i not in resident]
     skip_cached = [stored for stored in whole if not (plan.cache_bytes and stored.cacheable)]
-    # A run must lie in the staging ring in one piece, and a long one would leave it half empty.
-    longest_run = plan.staging_bytes // 4 if plan.staging_bytes else block.raw_bytes
-    return BlockCopies(*(Segment(bundles, longest_run) for bundles in (whole, skip_cached)))
+    # A copy must lie in the staging ring in one piece, and a long one would leave it half empty.
+    longest_copy = plan.staging_bytes // 4 if plan.staging_bytes else block.raw_bytes
+    return BlockCopies(*(Segment(bundles, longest_copy) for bundles in (whole, skip_cached)))

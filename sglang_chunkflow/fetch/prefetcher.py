@@ -26,17 +26,20 @@ class Fetch(Protocol):
 
 
 class Prefetcher:
-    """`expects_cached` tells whether a block's next call will find its cache full."""
+    """The queue of fetches for the blocks that are expected next.
+
+    `expects_cached` tells whether a block's next call will find its cache full.
+    """
 
     def __init__(
         self,
         make_fetch: Callable[[int, bool], Fetch],
-        schedule: BlockOrder,
+        order: BlockOrder,
         expects_cached: Callable[[int], bool],
         device: Device,
     ) -> None:
         self._make_fetch = make_fetch
-        self._schedule = schedule
+        self._order = order
         self._expects_cached = expects_cached
         self._device = device
         self._ahead: deque[Fetch] = deque()
@@ -52,7 +55,7 @@ class Prefetcher:
                 f"Block {block} was called inside block {self.running.block}. "
                 "ChunkFlow cannot stream nested blocks: serve this model without --chunkflow."
             )
-        self._schedule.observe(block)
+        self._order.observe(block)
         self.was_kept = self._kept is not None and self._reuse(*self._kept, block, skip_cached)
         if self.was_kept:
             return True
@@ -68,7 +71,7 @@ class Prefetcher:
         if self.running is None:
             return
         fetch, self.running = self.running, None
-        if fetch.block in self._schedule.repeats:
+        if fetch.block in self._order.repeats:
             self._kept = fetch, self._device.current_stream()
         else:
             fetch.finish()
@@ -79,7 +82,7 @@ class Prefetcher:
             self.running.finish()
         if self._kept is not None:
             self._finish_kept(*self._kept)
-        self._schedule.interrupt()
+        self._order.interrupt()
 
     def _reuse(self, fetch: Fetch, stream: Stream, block: int, skip_cached: bool) -> bool:
         if serves(fetch, block, skip_cached) and stream.key == self._device.current_stream().key:
@@ -94,13 +97,13 @@ class Prefetcher:
             fetch.finish()
 
     def _run_ahead(self, current: int) -> None:
-        ahead, schedule = self._ahead, self._schedule
+        ahead, order = self._ahead, self._order
         while not ahead or ahead[-1].send():
-            block = schedule.after(ahead[-1].block if ahead else current)
+            block = order.after(ahead[-1].block if ahead else current)
             # A second fetch of a block could not know what the first will have left behind.
             if len(ahead) == MAX_BLOCKS_AHEAD or any(f.block == block for f in ahead):
                 return
-            if schedule.forks and self._ends_in_a_guess(current):
+            if order.forks and self._ends_in_a_guess(current):
                 return
             ahead.append(self._make_fetch(block, self._expects_cached(block)))
 
@@ -108,7 +111,7 @@ class Prefetcher:
         """Copies go one block past a fork, so a wrong guess wastes no more than under stock."""
         ahead = self._ahead
         before_last = ahead[-2].block if len(ahead) > 1 else current
-        return bool(ahead) and before_last in self._schedule.forks
+        return bool(ahead) and before_last in self._order.forks
 
 
 def serves(fetch: Fetch, block: int, skip_cached: bool) -> bool:

@@ -1,5 +1,6 @@
 """The weights that a plan keeps on the device. Each block's part arrives with its next fetch."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,13 +9,13 @@ import torch
 
 from sglang_chunkflow.fetch.copies import Copy
 from sglang_chunkflow.fetch.copy_stream import CopyStream
+from sglang_chunkflow.fetch.model import ModelGroup
 from sglang_chunkflow.planning.residency import BundleKey, Plan
 from sglang_chunkflow.store.binding import bind, unbind
-from sglang_chunkflow.store.host_block import HostBlock
 from sglang_chunkflow.store.stored_bundle import StoredBundle
 
-# Residents lie in about this many allocations, so that a part can go and the rest stay. One for
-# each bundle would lose up to a megabyte each to torch's rounding.
+# A group's residents lie in about this many allocations, so that a part can go and the rest stay.
+# One for each bundle would lose up to a megabyte each to torch's rounding.
 SLABS = 64
 
 
@@ -22,8 +23,9 @@ SLABS = 64
 class ResidentBundle:
     """A resident bundle, and the device bytes that hold it."""
 
+    key: BundleKey
     stored: StoredBundle
-    run: Copy
+    copy: Copy
     place: torch.Tensor
     # It is unpacked for every fetch, rather than once.
     stays_packed: bool
@@ -33,131 +35,141 @@ class ResidentBundle:
         return self.stored.layout is not None and not self.stays_packed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Slab:
+    """One allocation, for bundles of one group."""
+
     keys: Sequence[BundleKey]
     nbytes: int
+    is_packed: bool
 
 
 class Residents:
-    """Change what they hold only while no copy is under way."""
+    """All of a rank's resident bundles. Change what it holds only while no copy is under way."""
 
-    def __init__(self, link: CopyStream, blocks: Sequence[HostBlock]) -> None:
+    def __init__(self, copy_stream: CopyStream) -> None:
         self.nbytes = 0
-        self._link, self._blocks = link, blocks
-        self._packed = False
+        self._copy_stream = copy_stream
         self._slabs: list[_Slab] = []
-        self._pieces: list[dict[int, ResidentBundle]] = [{} for _ in blocks]
-        # Pieces that are allocated but not yet usable, and those of them whose copy is enqueued.
-        self._missing: list[list[ResidentBundle]] = [[] for _ in blocks]
+        # By the rank's block number, and then by the bundle's.
+        self._held: dict[int, dict[int, ResidentBundle]] = defaultdict(dict)
+        # Bundles that are allocated but not yet usable, and those of them whose copy is enqueued.
+        self._missing: dict[int, list[ResidentBundle]] = defaultdict(list)
         self._sent: set[ResidentBundle] = set()
 
-    def trim_to(self, plan: Plan) -> None:
-        for slab in list(self._slabs):
-            is_wanted = all(index in plan.resident[block] for block, index in slab.keys)
-            if not is_wanted or plan.packed_residents != self._packed:
+    def nbytes_of(self, group: ModelGroup) -> int:
+        return sum(slab.nbytes for slab in self._slabs_of(group))
+
+    def trim_to(self, group: ModelGroup, plan: Plan) -> None:
+        wanted = dict(zip(group.numbers, plan.resident, strict=True))
+        for slab in self._slabs_of(group):
+            is_wanted = all(index in wanted[block] for block, index in slab.keys)
+            if not is_wanted or plan.packed_residents != slab.is_packed:
                 self._free(slab)
 
-    def shrink_to(self, nbytes: int) -> None:
-        while self._slabs and self.nbytes > nbytes:
-            self._free(self._slabs[-1])
+    def shrink(self, group: ModelGroup, nbytes: int) -> None:
+        """Free at least `nbytes` of the group's, or all that it has."""
+        goal = self.nbytes - nbytes
+        for slab in reversed(self._slabs_of(group)):
+            if self.nbytes > goal:
+                self._free(slab)
 
-    def move_to(self, plan: Plan) -> None:
+    def move_to(self, group: ModelGroup, plan: Plan) -> None:
         """Frees before it allocates, and copies nothing."""
-        self.trim_to(plan)
-        self._packed = plan.packed_residents
-        if self.nbytes == plan.resident_bytes:
+        self.trim_to(group, plan)
+        if self.nbytes_of(group) == plan.resident_bytes:
             return
-        slab_bytes = sum(block.raw_bytes for block in self._blocks) // SLABS
-        keys: list[BundleKey] = []
+        slab_bytes = sum(block.raw_bytes for block in group.blocks) // SLABS
+        bundles: dict[BundleKey, StoredBundle] = {}
         nbytes = 0
         for block, index in plan.ranked:
-            if index not in self._pieces[block]:
-                keys.append((block, index))
-                nbytes += self._size(block, index)
+            if index not in self._held[number := group.numbers[block]]:
+                bundles[number, index] = stored = group.blocks[block].stored[index]
+                nbytes += _size(stored, plan.packed_residents)
                 if nbytes >= slab_bytes:
-                    self._allocate(keys)
-                    keys, nbytes = [], 0
-        if keys:
-            self._allocate(keys)
+                    self._allocate(bundles, plan.packed_residents)
+                    bundles, nbytes = {}, 0
+        if bundles:
+            self._allocate(bundles, plan.packed_residents)
 
-    def missing(self) -> set[BundleKey]:
-        pieces = {piece for block in self._missing for piece in block}
-        return {
-            (block, index)
-            for block, held in enumerate(self._pieces)
-            for index, piece in held.items()
-            if piece in pieces
-        }
+    def missing(self, group: ModelGroup) -> set[BundleKey]:
+        return {bundle.key for block in group.numbers for bundle in self._missing[block]}
 
-    def refetch(self, keys: Collection[BundleKey]) -> None:
+    def refetch(self, group: ModelGroup, keys: Collection[BundleKey]) -> None:
         """Just these arrive with their blocks' next fetches, in an order that `keys` alone sets."""
-        self._missing = [[] for _ in self._blocks]
+        self._missing.update({block: [] for block in group.numbers})
         for block, index in sorted(keys):
-            self._missing[block].append(self._pieces[block][index])
+            self._missing[block].append(self._held[block][index])
         self._sent.clear()
 
     def packed(self, block: int) -> Iterator[ResidentBundle]:
-        return (piece for piece in self._pieces[block].values() if piece.stays_packed)
+        return (bundle for bundle in self._held[block].values() if bundle.stays_packed)
 
     def staged(self, block: int) -> Iterator[ResidentBundle]:
         """What a fetch must unpack into its place before it calls `bind`."""
-        return (piece for piece in self._missing[block] if piece.is_staged)
+        return (bundle for bundle in self._missing[block] if bundle.is_staged)
 
     def send(self, block: int) -> bool:
         """Copies what needs no unpacking on the way. True if the block has any to wait for."""
-        for piece in self._missing[block]:
-            if not piece.is_staged and piece not in self._sent:
-                self._link.send(block, piece.run, piece.place, 0)
-                self._sent.add(piece)
+        for bundle in self._missing[block]:
+            if not bundle.is_staged and bundle not in self._sent:
+                self._copy_stream.send(block, bundle.copy, bundle.place, 0)
+                self._sent.add(bundle)
         return bool(self._missing[block])
 
     def bind(self, block: int) -> None:
-        """Once the current stream has waited for all of the block's pieces."""
+        """Once the current stream has waited for all of the block's bundles."""
         if missing := self._missing[block]:
             self._missing[block] = []
             self._sent.difference_update(missing)
-            pairs = [(w, p) for p in missing if not p.stays_packed for w in p.stored.bundle.weights]
-            bind([w for w, _ in pairs], (weight.view(piece.place, 0) for weight, piece in pairs))
+            pairs = [(w, b) for b in missing if not b.stays_packed for w in b.stored.bundle.weights]
+            bind([w for w, _ in pairs], (weight.view(bundle.place, 0) for weight, bundle in pairs))
 
-    def load(self) -> None:
+    def load(self, group: ModelGroup) -> None:
         """Fetch all that is missing now, outside a run."""
-        link = self._link
-        for block in range(len(self._blocks)):
+        stream = self._copy_stream
+        for block in group.numbers:
             if self.send(block):
-                for piece in self.staged(block):
-                    staging = link.allocate(piece.run.wire_bytes)
-                    link.send(block, piece.run, staging, 0)
-                    link.drain()
-                    link.device.unpack(staging, piece.run.layout, piece.place)
+                for bundle in self.staged(block):
+                    staging = stream.allocate(bundle.copy.wire_bytes)
+                    stream.send(block, bundle.copy, staging, 0)
+                    stream.drain()
+                    stream.device.unpack(staging, bundle.copy.layout, bundle.place)
                     del staging
-                link.drain()
+                stream.drain()
                 self.bind(block)
 
-    def _size(self, block: int, index: int) -> int:
-        stored = self._blocks[block].stored[index]
-        return stored.nbytes if self._packed else stored.bundle.nbytes
+    def _slabs_of(self, group: ModelGroup) -> list[_Slab]:
+        return [
+            slab
+            for slab in self._slabs
+            if any(slab.keys[0][0] in model.numbers for model in group.models)
+        ]
 
-    def _allocate(self, keys: Sequence[BundleKey]) -> None:
-        sizes = [self._size(*key) for key in keys]
+    def _allocate(self, bundles: dict[BundleKey, StoredBundle], packed: bool) -> None:
+        sizes = [_size(stored, packed) for stored in bundles.values()]
         *starts, nbytes = accumulate(sizes, initial=0)
-        buffer = self._link.allocate(nbytes)
-        for (block, index), start, size in zip(keys, starts, sizes, strict=True):
-            stored = self._blocks[block].stored[index]
-            run = Copy(stored.source, stored.offset, stored.nbytes, stored.layout, 0)
+        buffer = self._copy_stream.allocate(nbytes)
+        for (key, stored), start, size in zip(bundles.items(), starts, sizes, strict=True):
+            copy = Copy(stored.source, stored.offset, stored.nbytes, stored.layout, 0)
             with torch.inference_mode(False):
                 place = buffer.narrow(0, start, size)
-            piece = ResidentBundle(stored, run, place, self._packed and stored.layout is not None)
-            self._pieces[block][index] = piece
-            self._missing[block].append(piece)
-        self._slabs.append(_Slab(keys, nbytes))
+            bundle = ResidentBundle(key, stored, copy, place, packed and stored.layout is not None)
+            block, index = key
+            self._held[block][index] = bundle
+            self._missing[block].append(bundle)
+        self._slabs.append(_Slab(list(bundles), nbytes, packed))
         self.nbytes += nbytes
 
     def _free(self, slab: _Slab) -> None:
         for block, index in slab.keys:
-            piece = self._pieces[block].pop(index)
-            unbind(piece.stored.bundle.weights, piece.place.device)
-            self._sent.discard(piece)
-            self._missing[block] = [other for other in self._missing[block] if other is not piece]
+            bundle = self._held[block].pop(index)
+            unbind(bundle.stored.bundle.weights, bundle.place.device)
+            self._sent.discard(bundle)
+            self._missing[block] = [other for other in self._missing[block] if other is not bundle]
         self._slabs.remove(slab)
         self.nbytes -= slab.nbytes
+
+
+def _size(stored: StoredBundle, packed: bool) -> int:
+    return stored.nbytes if packed else stored.bundle.nbytes

@@ -8,6 +8,8 @@ from sglang_chunkflow.device.protocol import Event
 
 @dataclass(eq=False)
 class Slot:
+    """A range of the buffer that one fetch owns."""
+
     start: int
     end: int
     in_use: bool = True
@@ -16,7 +18,7 @@ class Slot:
 
 
 class Ring:
-    """Slots are handed out in order, and never cross from one lane into the next.
+    """A buffer's slots. They are handed out in order, and never cross from one lane into the next.
 
     A lane holds the largest block, so with two lanes the next block always fits beside the
     running one. Smaller blocks share a lane, which lets their copies run further ahead.

@@ -10,13 +10,15 @@ Result = tuple[torch.Tensor, ...]
 
 @dataclass
 class _Entry:
+    """The blocks' results for one guidance branch's input."""
+
     # Held so that no other object can take its identity.
     source: object
     results: dict[int, Result] = field(default_factory=dict)
 
 
 class TextKVCache:
-    """Each block has one result for each guidance branch's input, within a limit of bytes."""
+    """The prompt's keys and values: a result for each block and branch, within a limit of bytes."""
 
     def __init__(self) -> None:
         # For one branch, as the model's latest pass announced it.

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -19,20 +18,6 @@ from sglang_chunkflow.store.host_block import HostBlock
 _CACHED_ARGUMENT = "text_kv"
 
 
-def _tensors(arguments: Sequence[Any]) -> Iterator[torch.Tensor]:
-    for value in arguments:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, tuple):
-            yield from _tensors(value)
-
-
-def _hidden_bytes(tensors: Sequence[torch.Tensor]) -> int:
-    """The size of the largest [batch, tokens, width] input, or failing that of any input."""
-    sequences = [tensor for tensor in tensors if tensor.ndim == 3] or tensors
-    return max((tensor.nbytes for tensor in sequences), default=0)
-
-
 class BlockHooks:
     """The forward hooks that have each block's weights on the device while it runs."""
 
@@ -45,10 +30,9 @@ class BlockHooks:
         *,
         compiled: bool = False,
     ) -> None:
-        self.model = streamer.add(blocks, fixed_bytes)
-        self.model.block_order.list_ends = {end - 1 for end in accumulate(map(len, lists))}
-        self.editor = WeightEditor(self.model, streamer.device, self.free_device)
-        self._streamer, self._compiled = streamer, compiled
+        self.streamer, self._compiled = streamer, compiled
+        self.model = streamer.add(blocks, fixed_bytes, [len(modules) for modules in lists])
+        self.editor = WeightEditor(self.model, streamer.device, streamer.free_device)
         self._modules = [module for modules in lists for module in modules]
         self._checks = list(map(ParameterCheck, self._modules, (b.weights for b in blocks)))
         self._handles: list[RemovableHandle] = []
@@ -66,19 +50,6 @@ class BlockHooks:
             self.editor.unload()
             self._register()
 
-    def free_device(self) -> None:
-        """Of every model on this rank, since they share the memory."""
-        self._streamer.end_run()
-        for model in self._streamer.models:
-            model.close(keep_residents=False)
-
-    def finish(self, *, reset: bool) -> None:
-        """Denoising has ended. A reset frees the residents however much room there is."""
-        if self.model.is_open:
-            self._streamer.close(self.model)
-        if reset:
-            self.model.close(keep_residents=False)
-
     def _register(self) -> None:
         enter, leave = self._enter, self._leave
         if self._compiled:
@@ -92,20 +63,14 @@ class BlockHooks:
             )
 
     def _enter(self, block: int, _: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        streamer, input_bytes = self._streamer, 0
-        if streamer.wants_input_bytes or not self.model.is_open:
-            tensors = list(_tensors([*args, *kwargs.values()]))
-            input_bytes = sum(tensor.nbytes for tensor in tensors)
-            # Opening this late tells the request's size, and keeps memory free for the encoders.
-            if not self.model.is_open:
-                self.editor.commit()
-                streamer.open(self.model, _hidden_bytes(tensors))
+        if self.editor.has_waiting:
+            self.editor.commit()
         cached = kwargs.get(_CACHED_ARGUMENT)
         skip_cached = isinstance(cached, LazyKV) and cached.is_ready
-        streamer.enter(self.model, block, skip_cached=skip_cached, input_bytes=input_bytes)
+        self.streamer.enter(self.model, block, (*args, *kwargs.values()), skip_cached=skip_cached)
 
     def _leave(self, block: int, *_: object) -> None:
-        self._streamer.leave(self.model, block)
+        self.streamer.leave(self.model, block)
         self._checks[block].run()
 
 

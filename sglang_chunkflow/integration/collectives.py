@@ -6,7 +6,7 @@ import torch
 from sglang.multimodal_gen.runtime.distributed.device_communicators.ipc_a2a import IPC_A2A
 
 from sglang_chunkflow.integration.plugin import Original
-from sglang_chunkflow.integration.ulysses.state import current_session
+from sglang_chunkflow.integration.ulysses.state import exchange_state
 from sglang_chunkflow.integration.worker import current_worker
 
 
@@ -17,32 +17,32 @@ def exchange(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def paused(original: Original, *args: Any, **kwargs: Any) -> Any:
-    rank = current_worker()
-    if rank is None:
+    worker = current_worker()
+    if worker is None:
         return original(*args, **kwargs)
-    with rank.collective():
+    with worker.collective():
         return original(*args, **kwargs)
 
 
 def all_to_all(original: Original, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    session = current_session()
-    if session is None or session.transport.groups is None:
+    state = exchange_state()
+    if state is None or state.transport.groups is None:
         return exchange(original, x, *args, **kwargs)
-    even = [x.numel() // session.transport.size] * session.transport.size
+    even = [x.numel() // state.transport.size] * state.transport.size
     return uneven_all_to_all(original, x, even, even).view(x.shape)
 
 
 def uneven_all_to_all(original: Original, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    session = current_session()
-    if session is None or session.transport.groups is None:
+    state = exchange_state()
+    if state is None or state.transport.groups is None:
         return exchange(original, x, *args, **kwargs)
-    return exchange(session.transport.ulysses_all_to_all, x, *args, **kwargs)
+    return exchange(state.transport.ulysses_all_to_all, x, *args, **kwargs)
 
 
 def ipc_input_exchange(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Declining sends masked attention on to the exchange that the strategies replace."""
-    session = current_session()
-    if session is not None and session.layer is not None:
+    state = exchange_state()
+    if state is not None and state.layer is not None:
         return None
     return ipc_exchange(original, *args, **kwargs)
 

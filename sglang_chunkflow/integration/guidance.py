@@ -28,10 +28,10 @@ _signature = cache(inspect.signature)
 
 
 def predict_with_cfg(original: Original, stage: Any, *args: Any, **kwargs: Any) -> Any:
-    rank = current_worker()
-    if rank is None or rank.streamer is None:
+    worker = current_worker()
+    if worker is None or worker.streamer is None:
         return original(stage, *args, **kwargs)
-    streamer = rank.streamer
+    streamer = worker.streamer
     call = _signature(original).bind(stage, *args, **kwargs).arguments
     branches = _local_branches(call)
     if len(branches) < 2 or not _may_share(stage, call, streamer.settings.lockstep):

@@ -1,4 +1,4 @@
-"""Tells the streamer and the meter where requests, stages and steps begin and end."""
+"""Tells the streamer and the meter where requests and stages begin and end."""
 
 import math
 from collections.abc import Iterable
@@ -11,10 +11,11 @@ from sglang_chunkflow.errors import says_out_of_memory
 from sglang_chunkflow.integration import versions
 from sglang_chunkflow.integration.measure import Meter
 from sglang_chunkflow.integration.plugin import Original
+from sglang_chunkflow.integration.recovery import collect_garbage
 from sglang_chunkflow.integration.stats import publish
-from sglang_chunkflow.integration.ulysses.state import current_session
 from sglang_chunkflow.integration.weight_sizes import is_dit, stock_loaded_bytes
 from sglang_chunkflow.integration.worker import current_worker
+from sglang_chunkflow.runtime.request import RequestSize
 from sglang_chunkflow.runtime.streamer import Streamer
 from sglang_chunkflow.units import MIB
 
@@ -22,36 +23,36 @@ _SGLANG = "SGLang"
 
 
 def _meter() -> Meter:
-    rank = current_worker()
-    assert rank is not None and rank.meter is not None, "only measured workers have these hooks"
-    return rank.meter
+    worker = current_worker()
+    assert worker is not None and worker.meter is not None, "only measured workers have these hooks"
+    return worker.meter
 
 
-def run_request(original: Original, worker: Any, request: Any, **kwargs: Any) -> Any:
-    rank = current_worker()
-    if rank is None:
-        return original(worker, request, **kwargs)
-    rank.peaks.take(_SGLANG)
-    session = current_session()
+def run_request(original: Original, gpu_worker: Any, request: Any, **kwargs: Any) -> Any:
+    worker = current_worker()
+    if worker is None:
+        return original(gpu_worker, request, **kwargs)
+    worker.peaks.take(_SGLANG)
+    streamer, requests = worker.streamer, kwargs["log_reqs"]
     with (
-        rank.meter.request() if rank.meter else nullcontext(),
-        session.request() if session else nullcontext(),
+        worker.meter.request() if worker.meter else nullcontext(),
+        worker.exchange.request() if worker.exchange else nullcontext(),
     ):
-        if rank.streamer is None:
-            return original(worker, request, **kwargs)
+        if streamer is None:
+            return original(gpu_worker, request, **kwargs)
         is_warm_up = request.is_warmup or bool(request.extra.get("server_internal_prewarm"))
-        rank.streamer.begin_request(*_pixels(kwargs["log_reqs"]), is_warm_up=is_warm_up)
+        streamer.begin_request(size_of(requests), is_warm_up=is_warm_up)
         try:
-            output = original(worker, request, **kwargs)
+            output = original(gpu_worker, request, **kwargs)
         except BaseException as error:
-            _stop_request(rank.streamer, error, str(error))
+            _stop_request(streamer, error, str(error))
             raise
     breakdown = None
     if failure := getattr(output, "error", None):
-        _stop_request(rank.streamer, output, failure)
+        _stop_request(streamer, output, failure)
     else:
-        breakdown = rank.streamer.end_request()
-    publish(rank, worker, None if is_warm_up else breakdown, len(kwargs["log_reqs"]))
+        breakdown = streamer.end_request()
+    publish(worker, gpu_worker, None if is_warm_up else breakdown, len(requests))
     return output
 
 
@@ -60,16 +61,19 @@ def _stop_request(streamer: Streamer, outcome: object, message: str) -> None:
         streamer.cancel_request()
     else:
         streamer.fail_request(out_of_memory=says_out_of_memory(message))
+        collect_garbage()
 
 
-def _pixels(requests: Iterable[Any]) -> tuple[int, int]:
-    """In all, and in one frame of each. A side that an input image decides is not known yet."""
-    total = frames = 0
+def size_of(requests: Iterable[Any]) -> RequestSize:
+    """A side that an input image decides is not known yet."""
+    pixels = frame_pixels = inputs = 0
     for request in requests:
         prompts = len(request.prompt) if isinstance(request.prompt, list) else 1
         frame = _product(prompts, request.width, request.height, request.num_outputs_per_prompt)
-        total, frames = total + _product(frame, request.num_frames), frames + frame
-    return total, frames
+        pixels, frame_pixels = pixels + _product(frame, request.num_frames), frame_pixels + frame
+        for paths in (request.image_path, request.video_path):
+            inputs += len(paths) if isinstance(paths, list) else paths is not None
+    return RequestSize(pixels, frame_pixels, inputs)
 
 
 def _product(*factors: object) -> int:
@@ -78,9 +82,9 @@ def _product(*factors: object) -> int:
 
 def memory_snapshot(original: Original) -> Any:
     """SGLang's peaks must cover the whole request, though we have reset the counter within it."""
-    snapshot, rank = original(), current_worker()
-    if rank is not None and "peaks" in vars(rank):
-        allocated, reserved = rank.peaks.hidden.get(_SGLANG, (0, 0))
+    snapshot, worker = original(), current_worker()
+    if worker is not None and "peaks" in vars(worker):
+        allocated, reserved = worker.peaks.hidden.get(_SGLANG, (0, 0))
         snapshot.peak_allocated_mb = max(snapshot.peak_allocated_mb, allocated / MIB)
         snapshot.peak_reserved_mb = max(snapshot.peak_reserved_mb, reserved / MIB)
     return snapshot
@@ -89,12 +93,12 @@ def memory_snapshot(original: Original) -> Any:
 def run_stage(original: Original, stage: Any, *args: Any, **kwargs: Any) -> Any:
     if stage.role_affinity != RoleType.DENOISER:
         return original(stage, *args, **kwargs)
-    rank, session = current_worker(), current_session()
-    meter = rank.meter if rank else None
+    worker = current_worker()
+    meter = worker.meter if worker else None
     with meter.denoising() if meter else nullcontext():
         batch = original(stage, *args, **kwargs)
-    if session:
-        session.exchanger.reset()  # The decoder needs the room.
+    if worker and worker.exchange:
+        worker.exchange.exchanger.reset()  # The decoder needs the room.
     if meter:
         meter.keep_latents(getattr(batch, "latents", None))
     return batch

@@ -117,7 +117,7 @@ def keep_offload(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -
 def load_adapter(original: Original, pipeline: Any, *args: Any, **kwargs: Any) -> Any:
     """An adapter goes to the device, which residents may have filled."""
     for hooks in _streamed(pipeline).values():
-        hooks.free_device()
+        hooks.streamer.free_device()
     return original(pipeline, *args, **kwargs)
 
 
@@ -129,13 +129,13 @@ def wrap_layers(original: Original, pipeline: Any, model: Any, *args: Any, **kwa
 
 
 def read_weight(original: Original, layer: Any) -> tuple[torch.Tensor, torch.device]:
-    if (place := handle_of(layer.weight)) is None:
+    if (handle := handle_of(layer.weight)) is None:
         return original(layer)
-    weight = place.read()
+    weight = handle.read()
     return weight, weight.device
 
 
 def write_weight(original: Original, base: Any, weight: torch.Tensor) -> None:
-    if (place := handle_of(base.weight)) is None:
+    if (handle := handle_of(base.weight)) is None:
         return original(base, weight)
-    place.write(weight)
+    handle.write(weight)

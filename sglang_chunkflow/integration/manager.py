@@ -33,11 +33,11 @@ def configure(original: Original, model: Any, *args: Any, **kwargs: Any) -> None
     is_dit = stock.is_dit_component_name(kwargs.get("component_name") or "")
     if is_dit:
         weight_sizes.remember_dit(model)
-    rank = current_worker()
-    if rank is None or rank.settings is None:
+    worker = current_worker()
+    if worker is None or worker.settings is None:
         return original(model, *args, **kwargs)
     keep_fp8_weights(model)
-    rank.pin_limit.set_budget(kwargs.get("pin_budget"))
+    worker.pin_limit.set_budget(kwargs.get("pin_budget"))
     if not is_dit:
         return original(model, *args, **kwargs)
     manager_class, stock.LayerwiseOffloadManager = stock.LayerwiseOffloadManager, ChunkFlowManager
@@ -45,7 +45,7 @@ def configure(original: Original, model: Any, *args: Any, **kwargs: Any) -> None
         original(model, *args, **kwargs)
     finally:
         stock.LayerwiseOffloadManager = manager_class
-    rank.pin_limit.share_rest()
+    worker.pin_limit.share_rest()
 
 
 def is_offload_placeholder(original: Original, tensor: torch.Tensor) -> bool:
@@ -65,15 +65,15 @@ def residency_bytes(original: Original, module: Any) -> dict[str, int]:
 
 
 class ChunkFlowManager(stock.LayerwiseOffloadManager):
-    """SGLang makes one for each list of blocks. A model's managers share one `BlockHooks`."""
+    """The offload manager of one list of blocks. A model's managers share one `BlockHooks`."""
 
     _hooks: BlockHooks
 
     def _initialize_layer_weights(self) -> None:
-        rank = current_worker()
-        assert rank is not None and rank.streamer is not None
-        self._streamer = streamer = rank.streamer
-        self._compiled = compiling.is_on(rank.server_args)
+        worker = current_worker()
+        assert worker is not None
+        self._streamer = streamer = worker.start_streaming()
+        self._compiled = compiling.is_on(worker.server_args)
         if self._compiled:
             compiling.gate_graphs(self.device.type)
             plugin.install(targets.COMPILED)
@@ -85,7 +85,7 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         self._cacheable = text_cache.cacheable_weights(self.model) if wants_cache else set()
         self._blocks = hosting.host_blocks(
             block_parameters(self.model, self.layers_attr_str, self.num_layers),
-            rank,
+            worker,
             # A CPU server turns pinning off only because stock offload would ask CUDA for it.
             may_pin=self.pin_cpu_memory or self.device.type == "cpu",
             pack=streamer.settings.pack is not False,
@@ -115,6 +115,7 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
             lora.adopt(self.model, self._hooks)
             adapt(self.model, modules, self._streamer.device)
         self._hooks = managers[0]._hooks
+        self._first_block = sum(len(other._blocks) for other in managers[: managers.index(self)])
         if self._cacheable:
             plugin.install(targets.WAN)
         self._configured = True
@@ -158,12 +159,11 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
                 )
             by_block[block][stored] = value
         if by_block:
-            editor = self._hooks.editor
-            number_of = editor.model.blocks.index
-            editor.update({number_of(self._blocks[b]): values for b, values in by_block.items()})
+            first = self._first_block
+            self._hooks.editor.update({first + b: values for b, values in by_block.items()})
         return set(names)
 
-    # The schedule decides when blocks come and go, so these three hints have nothing to add.
+    # The streamer decides when blocks come and go, so these three hints have nothing to add.
     def prepare_for_next_req(self, non_blocking: bool = True) -> None:
         pass
 
@@ -174,14 +174,14 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         pass
 
     def release_after_use(self, *, keep_resident: bool = False) -> None:
-        self._hooks.finish(reset=False)
+        self._streamer.release(self._hooks.model)
 
     def release_all(self) -> None:
-        self._hooks.finish(reset=True)
+        self._streamer.free_device()
 
     @property
     def holds_residents(self) -> bool:
-        return self._hooks.model.resident_bytes > 0
+        return self._streamer.fetcher.residents.nbytes_of(self._hooks.model.group) > 0
 
     def get_cpu_weight(self, name: str) -> torch.Tensor | None:
         if (stored := self._stored_name(name)) is None:

@@ -1,40 +1,48 @@
 """Times a request in stream order. Nothing waits for the device until the figures are read."""
 
 import hashlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import torch
 
 from sglang_chunkflow.device.host_memory import link_bandwidth
 from sglang_chunkflow.device.peaks import Peaks
 from sglang_chunkflow.device.protocol import Device, Timestamp
+from sglang_chunkflow.fetch.trace import Trace
+from sglang_chunkflow.runtime.step_timer import Step, StepTimer
 from sglang_chunkflow.stats import Measurement
 
 
-@dataclass
-class _Step:
-    start: Timestamp
-    end: Timestamp | None = None
-    collectives: list[tuple[Timestamp, Timestamp]] = field(default_factory=list)
-
-
 class Meter:
-    def __init__(self, device: Device, peaks: Peaks) -> None:
-        self._device, self._peaks = device, peaks
-        self._steps: list[_Step] = []
-        self._stages: list[tuple[Timestamp, Timestamp]] = []
-        self._in_step: _Step | None = None
+    """What `CHUNKFLOW_MEASURE` adds to the latest request's steps: peaks, collectives and a hash.
+
+    `streamed_timer` gives the streamer's record of the steps. Under stock offload there is none.
+    """
+
+    def __init__(
+        self, device: Device, peaks: Peaks, streamed_timer: Callable[[], StepTimer | None]
+    ) -> None:
+        self.stock_block_bytes = 0
+        self._device, self._peaks, self._streamed_timer = device, peaks, streamed_timer
         self._in_collective = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._own_timer = StepTimer(self._device, Trace(self._device))
+        self._stages: list[tuple[Timestamp, Timestamp]] = []
+        self._collectives: dict[Step, list[tuple[Timestamp, Timestamp]]] = defaultdict(list)
         self._latents: torch.Tensor | None = None
         self._denoise_peak = self._request_peak = 0
-        self.stock_block_bytes = 0
+
+    @property
+    def timer(self) -> StepTimer:
+        return self._streamed_timer() or self._own_timer
 
     @contextmanager
     def request(self) -> Iterator[None]:
-        self._steps, self._stages, self._latents = [], [], None
-        self._denoise_peak = self._request_peak = 0
+        self._reset()
         self._peaks.take(self)
         try:
             yield
@@ -53,19 +61,10 @@ class Meter:
         if isinstance(latents, torch.Tensor):
             self._latents = latents.clone(memory_format=torch.contiguous_format)
 
-    def begin_step(self) -> None:
-        self._in_step = _Step(self._device.timestamp())
-
-    def end_step(self) -> None:
-        if self._in_step is not None:
-            self._in_step.end = self._device.timestamp()
-            self._steps.append(self._in_step)
-            self._in_step = None
-
     @contextmanager
     def collective(self) -> Iterator[None]:
-        step = self._in_step
-        if step is None or self._in_collective:
+        step = self.timer.current
+        if step.start is None or self._in_collective:
             yield
             return
         self._in_collective, start = True, self._device.timestamp()
@@ -73,15 +72,15 @@ class Meter:
             yield
         finally:
             self._in_collective = False
-            step.collectives.append((start, self._device.timestamp()))
+            self._collectives[step].append((start, self._device.timestamp()))
 
     def read(self) -> Measurement:
-        elapsed = self._device.elapsed_ms
+        elapsed, steps = self._device.elapsed_ms, self.timer.steps
         # From end to end, so that time between two steps is not lost.
-        marks = [step.start for step in self._steps[:1]] + [step.end for step in self._steps]
+        marks = [step.start for step in steps[:1]] + [step.end for step in steps]
         result = Measurement(
             step_ms=list(map(elapsed, marks, marks[1:])),
-            collective_ms=[sum(elapsed(*span) for span in s.collectives) for s in self._steps],
+            collective_ms=[sum(elapsed(*span) for span in self._collectives[s]) for s in steps],
             denoise_ms=sum(elapsed(*stage) for stage in self._stages),
             denoise_peak_bytes=self._denoise_peak,
             request_peak_bytes=self._request_peak,

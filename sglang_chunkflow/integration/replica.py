@@ -19,10 +19,10 @@ _MAIN = StageParallelismType.MAIN_RANK_ONLY
 _MAIN_THEN_SEND = StageParallelismType.MAIN_RANK_ONLY_AND_SEND_TO_OTHERS
 
 
-def _rank() -> Worker:
-    rank = current_worker()
-    assert rank is not None, "only workers have these hooks"
-    return rank
+def _worker() -> Worker:
+    worker = current_worker()
+    assert worker is not None, "only workers have these hooks"
+    return worker
 
 
 def barrier(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -44,24 +44,24 @@ def _meet(cause: str | None) -> list[str]:
 
 
 def event_loop(original: Original, scheduler: Any) -> None:
-    rank = _rank()
-    rank.monitor = siblings.stall_monitor(rank.device)
+    worker = _worker()
+    worker.monitor = siblings.stall_monitor(worker.device)
     try:
         original(scheduler)
     finally:
-        if rank.monitor:
-            rank.monitor.close()
+        if worker.monitor:
+            worker.monitor.close()
 
 
 def receive(original: Original, scheduler: Any) -> Any:
-    if monitor := _rank().monitor:
+    if monitor := _worker().monitor:
         monitor.begin_round()
     return original(scheduler)
 
 
 def reply(original: Original, scheduler: Any, item: Any, output_batch: Any) -> None:
     """Every rank comes here after every kind of request, though only one has a client."""
-    if output_batch.error and (monitor := _rank().monitor):
+    if output_batch.error and (monitor := _worker().monitor):
         monitor.fail(output_batch.error)
     original(scheduler, item, output_batch)
 
@@ -82,7 +82,7 @@ def run_stages(
             "This pipeline has a stage that SGLang runs on the first replica alone, so it cannot "
             "serve with --dp-size. Start one server for each replica."
         )
-    monitor, streamer = _rank().monitor, _rank().streamer
+    monitor, streamer = _worker().monitor, _worker().streamer
     if monitor is None:
         return original(executor, stages, batch, server_args, run_stage)
 

@@ -39,9 +39,9 @@ def start_scheduler(
         plugin.install({**targets.RANKS, **versions.current().RANKS})
     if activation.exchange is not None:
         setup.start(rank, activation.exchange, scheduler.worker.pipeline.modules)
-    if rank.streamer is None:
+    if activation.settings is None:
         return
-    if not rank.streamer.models:
+    if rank.streamer is None:
         raise ChunkFlowError(
             "--chunkflow found no DiT to stream. It needs a model that SGLang runs natively and "
             "can offload layer by layer, and no --component-residency that places it elsewhere."
@@ -56,8 +56,7 @@ def _free_on_sleep(streamer: Streamer, handlers: dict[type, Original]) -> None:
     sleep = handlers[ReleaseMemoryOccupationReqInput]
 
     def free_and_sleep(requests: list[Any]) -> Any:
-        for model in streamer.models:
-            model.close(keep_residents=False)
+        streamer.free_device()
         return sleep(requests)
 
     handlers[ReleaseMemoryOccupationReqInput] = free_and_sleep

@@ -15,7 +15,6 @@ from sglang.multimodal_gen.runtime.scheduler_client import async_scheduler_clien
 from sglang_chunkflow.integration import weight_sizes
 from sglang_chunkflow.integration.activation import activation_of
 from sglang_chunkflow.integration.plugin import Original
-from sglang_chunkflow.integration.ulysses.state import current_session
 from sglang_chunkflow.integration.worker import Worker
 from sglang_chunkflow.planning.residency import Plan
 from sglang_chunkflow.stats import STATS_ROUTE, Breakdown, RankStats
@@ -70,8 +69,8 @@ def _collect(rank: Worker, worker: Any) -> RankStats:
     dits = weight_sizes.dits(worker.pipeline.modules)
     for name, model in dits.items():
         stats.block_lists += weight_sizes.block_lists(name, model)
-    if session := current_session():
-        stats.exchange = session.report()
+    if rank.exchange:
+        stats.exchange = rank.exchange.report()
     if rank.meter:
         stats.measured = rank.meter.read()
     if rank.streamer:

@@ -13,6 +13,7 @@ _GROUP = RUNTIME + "distributed.group_coordinator.GroupCoordinator."
 _PROFILER = RUNTIME + "utils.perf_logger.StageProfiler."
 _SCHEDULER = RUNTIME + "managers.scheduler.Scheduler."
 _CORE = RUNTIME + "pipelines_core."
+_EXECUTOR = _CORE + "executors.parallel_executor.ParallelExecutor."
 DENOISING = _CORE + "stages.denoising.DenoisingStage."
 _SLEEP = _MEMORY + "memory_occupation_controller.MemoryOccupationController."
 LORA_PIPELINE = _CORE + "lora.pipeline.LoRAPipeline."
@@ -70,7 +71,7 @@ RANKS = {
     _SCHEDULER + "event_loop": "replica:event_loop",
     _SCHEDULER + "recv_reqs": "replica:receive",
     _SCHEDULER + "_return_item_result": "replica:reply",
-    _CORE + "executors.parallel_executor.ParallelExecutor._execute_stages": "replica:run_stages",
+    _EXECUTOR + "_execute_stages": "replica:run_stages",
     "torch.distributed.barrier": "replica:barrier",
 }
 
@@ -94,6 +95,8 @@ STREAMING = {
     ".load_state_dict_model": "quantised:load_model",
     RUNTIME + "loader.fsdp_load.process_model_weights_after_loading": "quantised:finish_weights",
     RUNTIME + "post_training.weights_updater._load_weights_into_module": "updates:load_weights",
+    _EXECUTOR + "execute": "recovery:execute",
+    _EXECUTOR + "execute_group": "recovery:execute",
     **LORA,
 }
 

@@ -77,16 +77,16 @@ def _check(
 def _apply(
     updates: Sequence[_Update], parameters: Mapping[str, Any], holders: Mapping[str, Any]
 ) -> None:
-    places = {name: handle_of(local_part(parameters[name])) for name in holders}
+    handles = {name: handle_of(local_part(parameters[name])) for name in holders}
     # Block by block, so that each is packed once.
-    blocks = {name: place.block for name, place in places.items() if place}
+    blocks = {name: handle.block for name, handle in handles.items() if handle}
     for update in sorted(updates, key=lambda update: blocks.get(update.name, -1)):
         name, parameter = update.name, parameters[update.name]
         if name not in holders:
             _load(update, parameter)
-        elif place := places[name]:
-            _load(update, parameter, weight := place.read())
-            place.write(weight)
+        elif handle := handles[name]:
+            _load(update, parameter, weight := handle.read())
+            handle.write(weight)
         else:
             _load(update, parameter, weight := holders[name].get_cpu_weight(name).clone())
             holders[name].update_cpu_weights({name: weight})

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.multimodal_gen.runtime.distributed import parallel_state
 from sglang.multimodal_gen.runtime.platforms import current_platform
@@ -17,21 +17,28 @@ from sglang_chunkflow.integration import siblings
 from sglang_chunkflow.integration.activation import Activation
 from sglang_chunkflow.integration.measure import Meter
 from sglang_chunkflow.integration.pinning import PinLimit
-from sglang_chunkflow.runtime.autotuner import RankProposal
+from sglang_chunkflow.runtime.rank_sync import RankProposal
 from sglang_chunkflow.runtime.stall_monitor import StallMonitor
+from sglang_chunkflow.runtime.step_timer import StepTimer
 from sglang_chunkflow.runtime.streamer import Streamer
 from sglang_chunkflow.store.shared_pool import HostPool
+
+if TYPE_CHECKING:
+    from sglang_chunkflow.integration.ulysses.state import ExchangeState
 
 logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """The device and what needs it are made on first use, after SGLang has chosen a GPU."""
+    """One rank's process. The device is made on first use, after SGLang has chosen a GPU."""
 
     def __init__(self, server_args: Any, activation: Activation) -> None:
         self.server_args = server_args
         self.activation = activation
         self.settings = activation.settings
+        # Once a DiT is offloaded, and with --chunkflow-exchange once the models are loaded.
+        self.streamer: Streamer | None = None
+        self.exchange: ExchangeState | None = None
         # Once it serves, and if its replica has other ranks.
         self.monitor: StallMonitor | None = None
 
@@ -48,23 +55,6 @@ class Worker:
         return Peaks(self.device)
 
     @cached_property
-    def streamer(self) -> Streamer | None:
-        if self.settings is None:
-            return None
-        yielding = self.settings.yielding
-        if yielding is None:
-            yielding = self._collectives_cross_host_link()
-        return Streamer(
-            self.device,
-            self.settings,
-            yielding=yielding,
-            gather=_gather,
-            peaks=self.peaks,
-            nvtx=self.server_args.enable_layerwise_nvtx_marker,
-            peers=siblings.shard_peers(self.device, self.settings.shard, yielding=yielding),
-        )
-
-    @cached_property
     def pool(self) -> HostPool | None:
         return siblings.host_pool()
 
@@ -74,21 +64,57 @@ class Worker:
 
     @cached_property
     def meter(self) -> Meter | None:
-        return Meter(self.device, self.peaks) if self.activation.measured else None
+        return Meter(self.device, self.peaks, self._timer) if self.activation.measured else None
+
+    @property
+    def replica_size(self) -> int:
+        return self.server_args.num_gpus // (self.server_args.dp_size or 1)
+
+    def start_streaming(self) -> Streamer:
+        """Every rank must make its first call at the same point, since they meet in it."""
+        settings = self.settings
+        assert settings is not None, "only with --chunkflow"
+        if self.streamer is None:
+            yielding = settings.yielding
+            if yielding is None:
+                yielding = self._collectives_cross_host_link()
+            self.streamer = Streamer(
+                self.device,
+                settings,
+                yielding=yielding,
+                gather=_gather,
+                peaks=self.peaks,
+                nvtx=self.server_args.enable_layerwise_nvtx_marker,
+                shards=siblings.shard_peers(self.device, settings.shard, yielding=yielding),
+            )
+        return self.streamer
+
+    def begin_step(self) -> None:
+        if self.streamer:
+            self.streamer.begin_step()
+        elif self.meter:
+            self.meter.timer.begin_step()
+
+    def end_step(self) -> None:
+        if self.streamer:
+            self.streamer.end_step()
+        elif self.meter:
+            self.meter.timer.end_step()
 
     @contextmanager
     def collective(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.meter:
                 stack.enter_context(self.meter.collective())
-            # Making the streamer takes every rank, so it must wait until the DiT is offloaded.
-            if streamer := vars(self).get("streamer"):
-                stack.enter_context(streamer.pause())
+            if self.streamer:
+                stack.enter_context(self.streamer.pause())
             yield
 
+    def _timer(self) -> StepTimer | None:
+        return self.streamer.request.timer if self.streamer else None
+
     def _collectives_cross_host_link(self) -> bool:
-        args = self.server_args
-        replica_size = args.num_gpus // (args.dp_size or 1)
+        args, replica_size = self.server_args, self.replica_size
         if replica_size == 1:
             return False
         if current_platform.is_cpu() or args.nnodes > 1:
@@ -110,14 +136,14 @@ class Worker:
 
 def _gather(own: RankProposal) -> list[RankProposal]:
     """From the ranks that meet inside blocks. Others need not be running this model at all."""
-    outlooks = [own]
+    proposals = [own]
     if not parallel_state.model_parallel_is_initialized():
-        return outlooks
+        return proposals
     for group in (parallel_state.get_sp_group(), parallel_state.get_tp_group()):
         if group.world_size > 1:
-            lists = gather_objects(outlooks, group.cpu_group)
-            outlooks = [outlook for some in lists for outlook in some]
-    return outlooks
+            lists = gather_objects(proposals, group.cpu_group)
+            proposals = [proposal for some in lists for proposal in some]
+    return proposals
 
 
 _current: Worker | None = None
@@ -128,6 +154,6 @@ def current_worker() -> Worker | None:
     return _current
 
 
-def set_current_worker(rank: Worker | None) -> None:
+def set_current_worker(worker: Worker | None) -> None:
     global _current
-    _current = rank
+    _current = worker

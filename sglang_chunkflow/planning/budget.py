@@ -1,4 +1,7 @@
-"""How much device memory the blocks may take. `docs/flags.md` states these rules."""
+"""The rules on memory, packing and lockstep, for the server and the simulator alike.
+
+`docs/flags.md` states them.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,47 +25,73 @@ WAITING_PER_HIDDEN_STATE = 8
 MEASURED_MARGIN, SPARE_BYTES = 1.25, GIB
 # Need does not always grow with size: a VAE may tile a large image and not a smaller one.
 UNSEEN_MARGIN = 2
+# A size that runs out of memory again after it was measured afresh needs what no peak shows, such
+# as the allocator's gaps. Each further failure multiplies its room.
+FAILURE_MARGIN, _MAX_DOUBLINGS = 2, 10
 
 # Several measures, since a video VAE's need follows the area of a frame and not the whole clip's.
 Size = tuple[int, ...]
 
 
 def activation_bytes(hidden_bytes: int, branches: int) -> int:
-    states = ACTIVATIONS_PER_HIDDEN_STATE + WAITING_PER_HIDDEN_STATE * (branches - 1)
-    return ACTIVATION_FLOOR_BYTES + states * hidden_bytes
+    one_branch = ACTIVATION_FLOOR_BYTES + ACTIVATIONS_PER_HIDDEN_STATE * hidden_bytes
+    return one_branch + waiting_bytes(hidden_bytes, branches)
 
 
-def needed_bytes(measured: Mapping[Size, int], size: Size) -> int | None:
-    """The room to leave for work of `size`, given what other sizes took. `None` if none has run."""
+def waiting_bytes(hidden_bytes: int, branches: int) -> int:
+    return WAITING_PER_HIDDEN_STATE * (branches - 1) * hidden_bytes
+
+
+def needed_bytes(measured: Mapping[Size, int], size: Size, failures: int = 0) -> int | None:
+    """The room to leave for work of `size`, given what other sizes took. `None` if none has run.
+
+    `failures` counts the requests of this size that ran out of memory.
+    """
     if not measured:
         return None
     if size in measured:
-        return int(MEASURED_MARGIN * measured[size]) + SPARE_BYTES
-    growth = min(_growth(seen, size) for seen in measured) ** 2  # As attention's scores grow.
-    return int(UNSEEN_MARGIN * growth * max(measured.values())) + SPARE_BYTES
+        nbytes = MEASURED_MARGIN * measured[size]
+    else:
+        growth = min(_growth(seen, size) for seen in measured) ** 2  # As attention's scores grow.
+        nbytes = UNSEEN_MARGIN * growth * max(measured.values())
+    return int((nbytes + SPARE_BYTES) * FAILURE_MARGIN ** min(max(0, failures - 1), _MAX_DOUBLINGS))
 
 
 def _growth(old: Size, new: Size) -> float:
     return max(1, *(now / max(1, before) for before, now in zip(old, new, strict=True)))
 
 
+def spare_room(settings: Settings, fixed_bytes: int, free_bytes: int, activations: int) -> int:
+    """What activations and the cap leave to blocks. `fixed_bytes` is the rest under the cap."""
+    room = free_bytes - activations
+    return room if settings.memory is None else min(room, settings.memory - fixed_bytes)
+
+
 def block_budget(
     settings: Settings, blocks: BlockSizes, fixed_bytes: int, free_bytes: int, activations: int
 ) -> int:
-    """Bytes for residents, buffers and cache. `fixed_bytes` are DiT weights outside the blocks."""
+    """Bytes for residents, buffers and cache."""
     # The estimate is generous, so it may cost the cache and the residents that `auto` would
     # add, but never what the user asked for or the overlap of copies.
     asked = plan_share(blocks, settings.resident or 0).device_bytes
-    budget = min(free_bytes, max(free_bytes - activations, asked))
-    return budget if settings.memory is None else min(budget, settings.memory - fixed_bytes)
+    most = spare_room(settings, fixed_bytes, free_bytes, 0)
+    return min(most, max(free_bytes - activations, asked))
 
 
-def fits_better_raw(
+def has_room_to_share(
+    settings: Settings, blocks: BlockSizes, free_bytes: int, activations: int
+) -> bool:
+    """Whether branches in lockstep, with these activations, fit beside the least weights."""
+    weights = smallest_overlapping_plan(blocks, settings.resident).device_bytes
+    return bool(settings.lockstep) or weights + activations <= free_bytes
+
+
+def gives_up_packing(
     settings: Settings, fixed_bytes: int, free_bytes: int, blocks: BlockSizes
 ) -> bool:
-    """Whether raw weights would run, or overlap their copies, where packed ones would not."""
-    room = free_bytes if settings.memory is None else min(free_bytes, settings.memory - fixed_bytes)
-    return any(
+    """`auto` does where raw weights would run, or overlap their copies, and packed would not."""
+    room = spare_room(settings, fixed_bytes, free_bytes, 0)
+    return settings.pack is None and any(
         plan(unpacked(blocks), settings.resident).device_bytes
         <= room
         < plan(blocks, settings.resident).device_bytes

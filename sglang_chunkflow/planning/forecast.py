@@ -24,6 +24,8 @@ class StepTimes:
 
 @dataclass(frozen=True)
 class Rates:
+    """A machine's speeds, and one size of request's work."""
+
     # The link's includes the time that copies stand at the gate.
     link_bytes_per_ms: float
     unpack_bytes_per_ms: float = float("inf")

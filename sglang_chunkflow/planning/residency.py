@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class BundleSize(NamedTuple):
+    """All that planning knows of a bundle."""
+
     raw: int
     # On the host and on the link. Less than `raw` where the bundle is packed.
     wire: int
@@ -30,7 +32,7 @@ _GOLDEN_RATIO = 0.618034
 
 
 class HashedSizes(tuple[tuple[BundleSize, ...], ...]):
-    """A request's first block waits for dozens of cached plans, so the key is hashed only once."""
+    """Block sizes that are hashed only once: a request's first block waits for dozens of plans."""
 
     @cached_property
     def _hash(self) -> int:
@@ -42,8 +44,10 @@ class HashedSizes(tuple[tuple[BundleSize, ...], ...]):
 
 @dataclass(frozen=True)
 class Plan:
-    """Raw weights are read in the lane that they arrive in. Where any are packed, all arrive in
-    the staging ring instead, and are unpacked into a single lane.
+    """Which bundles stay on the device, and the sizes of the buffers for the rest.
+
+    Raw weights are read in the lane that they arrive in. Where any are packed, all arrive in the
+    staging ring instead, and are unpacked into a single lane.
     """
 
     resident: tuple[frozenset[int], ...]

@@ -29,12 +29,14 @@ _HOPELESS = 1.1
 
 
 class _Check(NamedTuple):
+    """A smaller plan's slowdown against the fastest."""
+
     forecast: float
     measured: float
 
 
 class ResidencySearch:
-    """One that may not `move` still forecasts."""
+    """The search for one size of request. One that may not `move` still forecasts."""
 
     def __init__(self, *, move: bool) -> None:
         self.runs = 0
@@ -68,9 +70,8 @@ class ResidencySearch:
             if self._rates or plan == self._outgoing:
                 self._outgoing = None
             return plan
-        if (
-            question := (blocks, budget, fewest_bytes_plan)
-        ) not in self._settled:  # The first block waits.
+        question = blocks, budget, fewest_bytes_plan
+        if question not in self._settled:  # The first block waits.
             self._settled = {question: self._search(*question)}
         return self._settled[question]
 

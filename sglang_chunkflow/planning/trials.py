@@ -1,6 +1,6 @@
 """How `auto` learns what is fastest for one workload: it tries alternatives on real steps.
 
-No choice changes the output. Ranks feed their tuners the same figures, so they decide alike.
+No choice changes the output. Ranks feed their trials the same figures, so they decide alike.
 """
 
 import statistics
@@ -23,6 +23,8 @@ MAX_RUNS = 12
 
 @dataclass(frozen=True)
 class TransferOptions:
+    """How a step copies its weights and runs its branches."""
+
     yielding: bool
     chunk_bytes: int | None
     lockstep: bool
@@ -36,6 +38,8 @@ class TransferOptions:
 
 @dataclass(frozen=True)
 class Workload:
+    """What decides which trials are worth their time."""
+
     # What one pass would take on the link.
     link_ms: float
     branches: int
@@ -48,7 +52,7 @@ def first_options(settings: Settings, *, gated: bool) -> TransferOptions:
 
 
 class Trials:
-    """One question at a time: how to copy, then whether to share fetches."""
+    """One size of request's trials, a question at a time: how to copy, then whether to share."""
 
     def __init__(self, settings: Settings, first: TransferOptions) -> None:
         self.best = first
@@ -63,7 +67,7 @@ class Trials:
         self._runs = 0
 
     def script(self, workload: Workload) -> list[TransferOptions]:
-        """The choices for a run's next timed steps. Empty once there is nothing left to try."""
+        """The options for a run's next timed steps. Empty once there is nothing left to try."""
         self._runs += 1
         if self._runs > MAX_RUNS:
             return []
@@ -78,17 +82,17 @@ class Trials:
         return wanted
 
     def learn(self, steps: Iterable[tuple[TransferOptions, float]]) -> None:
-        for choices, ms in steps:
-            self._step_ms[choices].append(ms)
+        for options, ms in steps:
+            self._step_ms[options].append(ms)
 
     def _untimed(self) -> list[TransferOptions]:
-        order = sorted(self._candidates, key=lambda choices: choices != self.best)
+        order = sorted(self._candidates, key=lambda options: options != self.best)
         return [c for c in order for _ in range(STEPS_PER_TRIAL - len(self._step_ms[c]))]
 
     def _decide(self) -> None:
         times = {c: statistics.median(self._step_ms[c]) for c in self._candidates}
         good_enough = min(times.values()) * (1 + MARGIN)
-        self.best = next(choices for choices, ms in times.items() if ms <= good_enough)
+        self.best = next(options for options, ms in times.items() if ms <= good_enough)
         self._candidates = []
 
     def _ways_to_copy(self, workload: Workload) -> list[TransferOptions]:

@@ -1,6 +1,7 @@
-"""Measures how much device memory everything but the DiT's weights takes, by size of request."""
+"""How much device memory everything but the DiT's weights takes, by stage and size of request."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sglang_chunkflow.device.peaks import Peaks
@@ -8,7 +9,8 @@ from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.planning import budget
 from sglang_chunkflow.planning.lru import MAX_SIZES, get_or_add
 
-_PHASES_A_REQUEST = 3
+_STAGES_A_REQUEST = 3
+_READER = "stages"
 
 
 @dataclass(frozen=True)
@@ -19,45 +21,92 @@ class StageKey:
     size: budget.Size
 
 
-class ActivationMemory:
-    def __init__(self, device: Device, peaks: Peaks) -> None:
-        # SGLang reads and resets the peak counter itself while it warms up.
-        self.is_measuring = True
+class StagePeaks:
+    """One request's measurements: the most that each stage allocated beyond what it began with."""
+
+    def __init__(self, device: Device, peaks: Peaks, *, is_on: bool) -> None:
+        self.is_on = is_on
+        self.taken: dict[StageKey, int] = {}
+        self.begun: set[StageKey] = set()
         self._device, self._peaks = device, peaks
-        self._taken: dict[StageKey, int] = {}
-        self._trusted: dict[StageKey, int] = {}
-        self._phase: StageKey | None = None
+        self._stage: StageKey | None = None
         self._baseline = 0
 
-    def needed_bytes(self, phase: StageKey) -> int | None:
-        """Beyond what is allocated as the phase begins. `None` until one of its kind has run."""
-        sizes = {seen.size: n for seen, n in self._taken.items() if seen.kind == phase.kind}
-        return budget.needed_bytes(sizes, phase.size)
+    def begin(self, stage: StageKey, *, due_bytes: int = 0) -> None:
+        """Call it once the weights are allocated, but for `due_bytes` of them."""
+        if self.is_on:
+            self._peaks.take(_READER)
+            self._stage, self._baseline = stage, self._device.allocated_bytes() + due_bytes
+            self.begun.add(stage)
 
-    def has_seen(self, phase: StageKey) -> bool:
-        return phase in self._taken
-
-    def begin(self, phase: StageKey, *, reserved_bytes: int = 0) -> None:
-        """Call it once the weights are allocated, but for `reserved_bytes` that are still due."""
-        if self.is_measuring:
-            self._peaks.take(self)
-            self._phase, self._baseline = phase, self._device.allocated_bytes() + reserved_bytes
+    def sample(self) -> None:
+        if self._stage is not None:
+            peak = self._peaks.take(_READER) - self._baseline
+            self.taken[self._stage] = max(self.taken.get(self._stage, 0), peak)
 
     def end(self) -> None:
-        phase, self._phase = self._phase, None
-        if phase is not None:
-            most = get_or_add(self._taken, phase, 0, _PHASES_A_REQUEST * MAX_SIZES)
-            self._taken[phase] = max(most, self._peaks.take(self) - self._baseline)
+        self.sample()
+        self._stage = None
 
     def skip(self) -> None:
-        self._phase = None
+        self._stage = None
 
-    def commit(self) -> None:
-        self.end()
-        self._trusted = dict(self._taken)
+    @contextmanager
+    def moving_weights(self) -> Iterator[None]:
+        """What is allocated and freed meanwhile is not the stage's."""
+        self.sample()
+        before = self._device.allocated_bytes()
+        yield
+        if self._stage is not None:
+            self._baseline += self._device.allocated_bytes() - before
+            self._peaks.take(_READER)
 
-    def discard(self, *, out_of_memory: bool) -> None:
-        """A request that failed stopped short of its peak, or showed the figures to be wrong."""
-        if out_of_memory:
-            self._trusted = {}
-        self._phase, self._taken = None, dict(self._trusted)
+
+@dataclass
+class _Need:
+    """What is known of one stage at one size."""
+
+    nbytes: int | None = None
+    # Requests that ran out of memory with this stage in them, and whether the latest did.
+    failures: int = 0
+    is_in_doubt: bool = False
+
+
+class ActivationMemory:
+    """What stages have needed on this rank. A request's own measurements count at once."""
+
+    def __init__(self) -> None:
+        self._needs: dict[StageKey, _Need] = {}
+
+    def needed_bytes(self, stage: StageKey, request: StagePeaks) -> int | None:
+        """The room to leave as it begins. `None` means all there is, as nothing is known."""
+        own = self._needs.get(stage, _Need())
+        if own.is_in_doubt:
+            return None
+        sizes: dict[budget.Size, int] = {}
+        known = ((seen, need.nbytes) for seen, need in self._needs.items())
+        for seen, nbytes in (*known, *request.taken.items()):
+            if seen.kind == stage.kind and nbytes is not None:
+                sizes[seen.size] = max(nbytes, sizes.get(seen.size, 0))
+        return budget.needed_bytes(sizes, stage.size, own.failures)
+
+    def has_seen(self, stage: StageKey) -> bool:
+        return stage in self._needs
+
+    def has_failed(self, stage: StageKey) -> bool:
+        return stage in self._needs and self._needs[stage].failures > 0
+
+    def learn(self, request: StagePeaks) -> None:
+        """From one that finished. Any other stopped short of its peaks."""
+        for stage, nbytes in request.taken.items():
+            need = self._need(stage)
+            need.nbytes, need.is_in_doubt = max(nbytes, need.nbytes or 0), False
+
+    def doubt(self, request: StagePeaks) -> None:
+        """It ran out of memory, so its stages get all the room until they are measured again."""
+        for stage in request.begun:
+            need = self._need(stage)
+            need.failures, need.is_in_doubt = need.failures + 1, True
+
+    def _need(self, stage: StageKey) -> _Need:
+        return get_or_add(self._needs, stage, _Need(), _STAGES_A_REQUEST * MAX_SIZES)

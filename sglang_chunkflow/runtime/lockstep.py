@@ -14,9 +14,6 @@ from greenlet import getcurrent, greenlet
 
 from sglang_chunkflow.device.protocol import Device
 
-# A model's number and one of its blocks', which sort in the order that blocks usually run in.
-BlockId = tuple[int, int]
-
 
 @dataclass(frozen=True)
 class _TorchState:
@@ -41,7 +38,10 @@ class _TorchState:
 
 
 class Lockstep:
-    """For one step. `set_aside` wraps a branch's wait, to swap state that only its caller knows."""
+    """One step's branches. `set_aside` wraps a wait, to swap state that only its caller knows.
+
+    Blocks go by their numbers on the rank, which rise in the order that blocks usually run in.
+    """
 
     def __init__(
         self,
@@ -53,9 +53,9 @@ class Lockstep:
         self._state, self._stream = _TorchState.now(device), device.current_stream()
         self._driver = getcurrent()
         self._coroutines: list[greenlet] = []
-        self._waiting: dict[int, BlockId] = {}
+        self._waiting: dict[int, int] = {}
         # The block that stays loaded because a branch has yet to run it.
-        self.held: BlockId | None = None
+        self.held: int | None = None
 
     def run(self, branches: Sequence[Callable[[], Any]]) -> list[Any]:
         """Each branch's result. An exception in one unwinds the others."""
@@ -72,17 +72,17 @@ class Lockstep:
                     coroutine.throw()
         return results
 
-    def wait_turn(self, place: BlockId) -> bool:
+    def wait_turn(self, block: int) -> bool:
         """Called by a branch before a block. True if the block was left loaded for it."""
         index = self._coroutines.index(getcurrent())
-        self._waiting[index] = place
+        self._waiting[index] = block
         with self._set_aside(index), self._outer_state():
             self._driver.switch()
-        return self.held == place
+        return self.held == block
 
-    def hold(self, place: BlockId) -> bool:
+    def hold(self, block: int) -> bool:
         """Called by a branch after a block. True if another still needs it."""
-        self.held = place if place in self._waiting.values() else None
+        self.held = block if block in self._waiting.values() else None
         return self.held is not None
 
     def _turns(self) -> Iterator[int]:

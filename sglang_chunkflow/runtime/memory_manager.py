@@ -1,186 +1,150 @@
-"""Decides when models hold device memory through a request, and gives it back for other work."""
+"""The only code that applies a plan, or frees what ChunkFlow holds on the device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from sglang_chunkflow.device.protocol import Device
-from sglang_chunkflow.fetch.model import StreamedModel
+from sglang_chunkflow.fetch.fetcher import Fetcher
+from sglang_chunkflow.fetch.model import ModelGroup
 from sglang_chunkflow.planning.residency import Plan
-from sglang_chunkflow.runtime.activation_memory import ActivationMemory, StageKey
-from sglang_chunkflow.runtime.autotuner import Autotuner, RankProposal
-from sglang_chunkflow.runtime.planner import ComponentRun, Planner
 from sglang_chunkflow.runtime.rank_sync import RankSync
-from sglang_chunkflow.runtime.step_timer import Lesson, StepTimer
+from sglang_chunkflow.runtime.request import ComponentRun
+from sglang_chunkflow.units import format_size
 
 logger = logging.getLogger(__name__)
 
 
 class MemoryManager:
-    def __init__(
-        self,
-        device: Device,
-        models: list[StreamedModel],
-        allotment: Planner,
-        headroom: ActivationMemory,
-        pilot: Autotuner,
-        ledger: StepTimer,
-        accord: RankSync,
-    ) -> None:
-        self._device, self._models, self._allotment = device, models, allotment
-        self._headroom, self._pilot, self._ledger, self._accord = headroom, pilot, ledger, accord
-        # The request's turns, and the open one.
-        self._turns: list[ComponentRun] = []
-        self.turn: ComponentRun | None = None
-        self.was_sizing = False
-        self._probing = self._may_move = False
-        self._steps_under_plan = self._full_calls = self._frame = 0
-        # The phases that residents must sit through, and the memory within reach in each.
-        self._idle: dict[StageKey, int] = {}
+    """The owner of a rank's residents, buffers and text caches. The planner says how large."""
 
-    def begin_request(self, size: int, frame: int, *, is_warm_up: bool) -> None:
-        self._headroom.is_measuring = not is_warm_up
-        self._turns, self._idle, self._frame = [], {}, frame
-        self._make_room(StageKey("before", (size, frame)))
+    def __init__(self, fetcher: Fetcher, sync: RankSync, *, wants_cache: bool) -> None:
+        # The latest run's plan, and the residents of other groups that stayed beside it.
+        self.plan: Plan | None = None
+        self.bytes_beside = 0
+        self._fetcher, self._residents, self._sync = fetcher, fetcher.residents, sync
+        self._wants_cache = wants_cache
+        self._logged: dict[ModelGroup, Plan] = {}
 
-    def open(self, model: StreamedModel, hidden_bytes: int, branches: int, may_share: bool) -> None:
-        """Also starts the pilot, through which the ranks agree."""
-        if self._turns:  # What followed the last run was not the decoding.
-            self._headroom.skip()
-        self._headroom.end()
-        for other in self._models:
-            other.close(keep_residents=other is model)
-        allotment, accord = self._allotment, self._accord
-        accord.open(model)
-        turn = allotment.begin_turn(model, hidden_bytes, branches, may_share=may_share)
-        self._probing = allotment.is_probing(turn)
-        if self._headroom.is_measuring:
-            turn.sizer.start_run()
-        self.was_sizing = turn.sizer.is_moving
-        plan = allotment.choose(turn)
-        bytes_per_s = self._ledger.link_bytes_per_s
-        if accord.peers:
-            bytes_per_s = accord.peers.fetch_bytes_per_s(bytes_per_s)
-        outlook = RankProposal(
-            model=turn.number,
-            hidden_bytes=hidden_bytes,
-            branches=branches,
-            can_share=turn.can_share,
-            link_ms=1e3 * plan.wire_bytes / bytes_per_s,
-            fetches=bool(plan.wire_bytes or plan.unpacked_bytes),
-            caches=plan.cache_bytes > 0,
-            sizing=self._probing or turn.sizer.is_moving,
+    def reach_bytes(self) -> int:
+        """What would be free if ChunkFlow held nothing."""
+        return self._fetcher.copy_stream.device.free_bytes() + self._fetcher.held_bytes
+
+    def expect(self, group: ModelGroup, plan: Plan) -> None:
+        """The plan to report until one is applied."""
+        self.plan = plan
+        if not plan.overlaps:
+            self._log(group, plan)
+
+    def open(self, run: ComponentRun, plan: Plan, fallback: Plan, room_beside: int) -> Plan:
+        """Returns `fallback` if any rank that it shards with could not allocate `plan`."""
+        group, shards = run.group, self._sync.shards
+        self._shrink(self._others(group), room_beside)
+        return self._apply(
+            group,
+            plan,
+            fallback,
+            lambda plan: self._fetcher.open(group, plan, run.branches, shards),
         )
-        self._pilot.start(outlook)
-        if plan.cache_bytes and not self._pilot.all_ranks_cache:
-            turn.cache_bytes = 0
-            plan = allotment.choose(turn)
-        plan, self._may_move = accord.choose(plan, may_move=self._wants_to_move(turn))
-        self._apply(turn, plan, lambda plan: model.open(plan, branches, accord.peers))
-        self._headroom.begin(turn.phase, reserved_bytes=plan.cache_bytes)
-        self._turns.append(turn)
-        self.turn, self._full_calls = turn, 0
 
-    @property
-    def wants_timings(self) -> bool:
-        return bool(self.turn and (self.turn.sizer.is_moving or not self.turn.sizer.latest_rates))
+    def move(self, run: ComponentRun, plan: Plan, fallback: Plan, room_beside: int) -> Plan:
+        """The same between two blocks of an open run."""
+        self._shrink(self._others(run.group), room_beside)
+        if plan == self.plan:
+            self.bytes_beside = self._residents.nbytes - plan.resident_bytes
+            return plan
+        return self._apply(run.group, plan, fallback, self._fetcher.switch)
 
-    def end_step(self, calls: int, passes: int) -> None:
-        turn, plan = self.turn, self._allotment.plan
-        if turn is None or plan is None or not turn.model.is_open:
-            return self._ledger.end_step(None)
-        self._full_calls = self._full_calls or calls
-        is_typical = self._steps_under_plan and calls == self._full_calls and not self._probing
-        is_typical = is_typical and not self._pilot.is_trying
-        self._ledger.end_step(Lesson(turn.sizer, plan, passes) if is_typical else None)
-        self._steps_under_plan += 1
-        if not self._may_move:
-            return
-        if self._probing and self._headroom.is_measuring:
-            self._headroom.end()
-            self._probing = False
-        else:
-            self._ledger.read_finished()
-        self._replan(turn)
+    def close(self) -> None:
+        """Frees all but the residents."""
+        self._fetcher.close()
 
-    def close(self, model: StreamedModel) -> None:
-        """Free the buffers, and as many residents as the work after denoising needs."""
-        self._headroom.end()
-        model.close(keep_residents=True)
-        turn, self.turn = self.turn, None
-        if turn is not None:
-            self._make_room(StageKey(("after", turn.number), (turn.hidden_bytes, self._frame)))
+    def shrink(self, room: int, *, just_ran: ModelGroup | None = None) -> None:
+        """The group that has just run is needed again last, so its residents go first."""
+        groups = self._fetcher.groups[::-1]
+        self._shrink(sorted(groups, key=lambda group: group is not just_ran), room)
 
-    def fail_request(self, *, out_of_memory: bool) -> None:
-        self._headroom.discard(out_of_memory=out_of_memory)
-        self.turn = None
-        for model in self._models:
-            model.close(keep_residents=not out_of_memory)
+    def preload(self, plans: Sequence[tuple[ModelGroup, Plan, int]], room: int) -> None:
+        """Between requests: the residents of each plan, in turn, as far as they fit.
 
-    def end_request(self) -> None:
-        """Put in place what another such request would start with, so that it need not wait."""
-        self._headroom.commit()
-        if len(self._turns) != 1:  # Of two models, the one that holds memory is not the next.
-            return
-        (turn,) = self._turns
-        plan = self._allotment.choose(turn)
-        if (imposed := self._accord.imposed) and imposed.device_bytes <= plan.device_bytes:
-            plan = imposed
-        room = min(map(self._room, self._idle), default=0)
-        # Loading takes a bundle's worth beside the residents, for which the buffers stand.
-        load = plan.resident_bytes + plan.staging_bytes <= room
-        if not _fits(lambda: turn.model.preload_residents(plan, load=load)):
-            turn.model.drop_residents()
+        Each plan comes with the room that its run leaves for other groups.
+        """
+        for group, plan, _ in plans:
+            self._residents.trim_to(group, plan)
+        for group, plan, room_beside in plans:
+            others = self._residents.nbytes - self._residents.nbytes_of(group)
+            # Loading takes a bundle's worth beside the residents, for which the buffers stand.
+            if others + plan.resident_bytes + plan.staging_bytes > room:
+                return
+            if not _fits(lambda: self._fetcher.preload(group, plan)):  # noqa: B023
+                self._fetcher.copy_stream.drain()
+                return self._shrink([group], 0)
+            room = min(room, plan.resident_bytes + room_beside)
 
-    def _wants_to_move(self, turn: ComponentRun) -> bool:
-        # A move costs a few milliseconds, so a size's later requests move only when they are over.
-        is_first = turn.sizer.is_moving and turn.sizer.runs == 1
-        return is_first or (self._probing and self._headroom.is_measuring)
+    def free_all(self) -> None:
+        """The host store may change after it."""
+        self._fetcher.close()
+        if self._residents.nbytes:
+            self.shrink(0)
+        self._fetcher.forget_host_bytes()
 
-    def _replan(self, turn: ComponentRun) -> None:
-        """The cache stays as it is, because the ranks have agreed on it."""
-        old = self._allotment.plan
-        assert old is not None
-        wanted, turn.cache_bytes = turn.cache_bytes, old.cache_bytes
-        plan = self._allotment.choose(turn, keep_cache=True)
-        turn.cache_bytes = wanted
-        plan = plan if plan.cache_bytes == old.cache_bytes else old
-        plan, self._may_move = self._accord.choose(plan, may_move=self._wants_to_move(turn))
-        if plan != old:
-            self._headroom.end()
-            self._apply(turn, plan, turn.model.switch)
+    def unpack(self, group: ModelGroup) -> None:
+        self.free_all()
+        for model in group.models:
+            model.unpack()
 
-    def _apply(self, turn: ComponentRun, plan: Plan, allocate: Callable[[Plan], None]) -> None:
-        if not self._accord.confirm(turn.model, allocated=_fits(lambda: allocate(plan))):
-            turn.model.drop_residents()
-            plan = self._allotment.retreat(turn, plan)
-            self._allocate_or_fail(turn.model, lambda: allocate(plan))
-        self._allotment.adopt(plan, turn.model)
-        self._ledger.predict(turn.sizer, plan)
-        self._steps_under_plan = 0
+    def _others(self, group: ModelGroup) -> list[ModelGroup]:
+        return [other for other in self._fetcher.groups if other is not group]
 
-    def _allocate_or_fail(self, model: StreamedModel, allocate: Callable[[], None]) -> None:
+    def _shrink(self, groups: Sequence[ModelGroup], room: int) -> None:
+        """Until these groups' residents fit in `room`, taking from the first group first."""
+        goal = self._residents.nbytes - sum(map(self._residents.nbytes_of, groups)) + room
+        for group in groups:
+            self._residents.shrink(group, self._residents.nbytes - goal)
+
+    def _apply(
+        self, group: ModelGroup, plan: Plan, fallback: Plan, allocate: Callable[[Plan], None]
+    ) -> Plan:
+        if not self._sync.confirm(group, allocated=_fits(lambda: allocate(plan))):
+            self._fetcher.free_buffers()
+            self._fetcher.copy_stream.drain()
+            self.shrink(0)
+            plan = fallback
+            self._allocate_or_fail(group, lambda: allocate(fallback))
+        self.plan, self.bytes_beside = plan, self._residents.nbytes - plan.resident_bytes
+        self._log(group, plan)
+        return plan
+
+    def _allocate_or_fail(self, group: ModelGroup, allocate: Callable[[], None]) -> None:
         """Ranks that shard fail together, so that none is left waiting in a gather."""
         allocated = False
         try:
             allocate()
             allocated = True
         finally:
-            everywhere = self._accord.confirm(model, allocated=allocated)
+            everywhere = self._sync.confirm(group, allocated=allocated)
         if not everywhere:
             raise torch.OutOfMemoryError("Another rank is out of memory for ChunkFlow's buffers.")
 
-    def _room(self, phase: StageKey) -> int:
-        needed = self._headroom.needed_bytes(phase)
-        return 0 if needed is None else self._idle[phase] - needed
-
-    def _make_room(self, phase: StageKey) -> None:
-        held = sum(model.resident_bytes for model in self._models)
-        self._idle[phase] = self._device.free_bytes() + held
-        for model in self._models:
-            model.shrink_residents(self._room(phase))
-        self._headroom.begin(phase)
+    def _log(self, group: ModelGroup, plan: Plan) -> None:
+        if self._logged.get(group) == plan:
+            return
+        self._logged[group], remarks = plan, ""
+        if not plan.overlaps:
+            remarks += " They hold one block, so copies cannot overlap compute."
+        if group.wanted_cache_bytes and not plan.cache_bytes:
+            remarks += " The text cache is off for want of memory."
+        is_setback = not plan.overlaps or (remarks and self._wants_cache)
+        logger.log(
+            logging.WARNING if is_setback else logging.INFO,
+            "ChunkFlow keeps %s of block weights on the device%s, and fetches %s a pass through "
+            "%s of buffers.%s",
+            format_size(plan.resident_bytes),
+            ", packed" if plan.packed_residents else "",
+            format_size(plan.wire_bytes),
+            format_size(plan.buffer_bytes),
+            remarks,
+        )
 
 
 def _fits(allocate: Callable[[], None]) -> bool:

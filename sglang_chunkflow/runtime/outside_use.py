@@ -12,8 +12,8 @@ from sglang_chunkflow.store.binding import bind, is_placeholder, unbind
 
 
 def _streamed(parameter: torch.Tensor) -> WeightHandle | None:
-    place = handle_of(parameter)
-    return None if place is None or place.editor.is_loaded else place
+    handle = handle_of(parameter)
+    return None if handle is None or handle.editor.is_loaded else handle
 
 
 def stream_method(block: torch.nn.Module, name: str) -> None:
@@ -41,15 +41,15 @@ def lend_weights(
 
     def with_weights(*args: Any, **kwargs: Any) -> Any:
         parameters = (p for child in children for p in layer.get_submodule(child).parameters())
-        places = [place for p in parameters if is_placeholder(p) and (place := _streamed(p))]
+        handles = [handle for p in parameters if is_placeholder(p) and (handle := _streamed(p))]
         lent = []
         try:
-            for place in places:
-                place.editor.commit()
-                stored = place.editor.model.blocks[place.block].holder(place.name)
-                lent.append(stored.bundle.weight(place.name))
+            for handle in handles:
+                handle.editor.commit()
+                stored = handle.editor.model.blocks[handle.block].holder(handle.name)
+                lent.append(stored.bundle.weight(handle.name))
                 with torch.inference_mode(False):
-                    bind(lent[-1:], [stored.read(place.name, device)])
+                    bind(lent[-1:], [stored.read(handle.name, device)])
             return method(*args, **kwargs)
         finally:
             unbind(lent, device.torch_device)
@@ -63,12 +63,12 @@ def guard_moves(block: torch.nn.Module) -> None:
 
     def apply_to_the_rest(change: Callable[[torch.Tensor], torch.Tensor], **options: Any) -> Any:
         def unless_streamed(tensor: torch.Tensor) -> torch.Tensor:
-            if (place := _streamed(tensor)) is None:
+            if (handle := _streamed(tensor)) is None:
                 return change(tensor)
             wanted = change(tensor.new_empty([0] * tensor.ndim)).dtype
             if wanted != tensor.dtype:
                 raise ChunkFlowError(
-                    f"ChunkFlow streams {place.name} as {tensor.dtype}, and cannot convert it to "
+                    f"ChunkFlow streams {handle.name} as {tensor.dtype}, and cannot convert it to "
                     f"{wanted}. Load the model in that type with --dit-precision."
                 )
             return tensor

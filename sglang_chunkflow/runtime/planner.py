@@ -1,149 +1,214 @@
-"""Turns the settings, the device's free memory and the timings into a plan for a model's run."""
+"""Turns the settings, measurements and free memory into plans. It allocates nothing."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from sglang_chunkflow.device.protocol import Device
-from sglang_chunkflow.fetch.model import StreamedModel
+from sglang_chunkflow.fetch.model import ModelGroup
 from sglang_chunkflow.planning import budget
+from sglang_chunkflow.planning.forecast import Rates, forecast_ms
 from sglang_chunkflow.planning.lru import get_or_add
 from sglang_chunkflow.planning.residency import (
+    BlockSizes,
     Plan,
     fit_plan,
     plan_share,
-    smallest_overlapping_plan,
+    smallest_plan,
 )
 from sglang_chunkflow.planning.residency_search import ResidencySearch
 from sglang_chunkflow.runtime.activation_memory import ActivationMemory, StageKey
-from sglang_chunkflow.runtime.revisions import Revisions
+from sglang_chunkflow.runtime.request import ComponentRun, InputSize, RequestState
+from sglang_chunkflow.runtime.step_timer import Step
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.units import format_size
 
 logger = logging.getLogger(__name__)
 
+# A merged adapter changes packed sizes by less, so switching adapters does not restart the timing.
+_SAME_SIZE = 0.02
 
-@dataclass
-class ComponentRun:
-    """One model's denoising within a request."""
 
-    model: StreamedModel
-    number: int
-    hidden_bytes: int
-    branches: int
-    can_share: bool
-    # What was free as it began, with what the model already held.
-    reach_bytes: int
-    cache_bytes: int
-    sizer: ResidencySearch
+@dataclass(frozen=True)
+class _Weights:
+    """A group's sizes since its latest update, and what follows from them."""
 
-    @property
-    def phase(self) -> StageKey:
-        kind = self.number, self.model.variant, self.branches, self.can_share
-        return StageKey(kind, (self.hidden_bytes,))
+    sizes: BlockSizes
+    # Whether the cap has room for `--chunkflow-resident`.
+    share_fits: bool
+    # Timings hold while this stays the same. It is the group's packed size when they began.
+    timed_bytes: int
 
 
 class Planner:
-    def __init__(
-        self,
-        device: Device,
-        settings: Settings,
-        models: Sequence[StreamedModel],
-        headroom: ActivationMemory,
-    ) -> None:
+    """All that a rank has learnt about memory and speed, and the plans that follow from it."""
+
+    def __init__(self, settings: Settings, link_bytes_per_s: float, *, has_timings: bool) -> None:
+        self.settings = settings
         # The DiTs' weights outside their blocks, which stay on the device.
         self.fixed_bytes = 0
         # What the exchange's caches take of the cap. Free memory counts them as activations.
         self.reserved_bytes = 0
-        self.plan: Plan | None = None
-        self._device, self._settings, self._models = device, settings, models
-        self._headroom = headroom
-        self._sizers: dict[Hashable, ResidencySearch] = {}
-        self._revisions = Revisions(settings)
+        # The most that the link has been seen to carry.
+        self.link_bytes_per_s = link_bytes_per_s
+        self.activations = ActivationMemory()
+        self.searches: dict[Hashable, ResidencySearch] = {}
+        self._has_timings = has_timings
+        self._rates: Rates | None = None
+        self._weights: dict[ModelGroup, _Weights] = {}
 
-    def prepare(self) -> None:
-        """Refuse settings that cannot run. `auto` gives up packing where raw weights fit better."""
-        room = self._settings, self.fixed_bytes, self._device.free_bytes()
-        budget.check_room(*room, [model.sizes for model in self._models])
-        for model in self._models:
-            if self._settings.pack is None and budget.fits_better_raw(*room, model.sizes):
-                logger.warning("ChunkFlow has no device memory to unpack in, so it packs nothing.")
-                model.unpack()
-            self._revisions.of(model, self.fixed_bytes)
-        first = self._models[0]
-        nbytes = self._budget(first, room[2], budget.activation_bytes(0, 1))
-        self.adopt(fit_plan(first.sizes, self._settings.resident, nbytes), first)
+    def check(self, groups: Sequence[ModelGroup], free_bytes: int) -> None:
+        """At start-up: refuse settings that no request could run with."""
+        budget.check_room(self.settings, self.fixed_bytes, free_bytes, [g.sizes for g in groups])
 
-    def begin_turn(
-        self, model: StreamedModel, hidden_bytes: int, branches: int, *, may_share: bool
+    def must_unpack(self, group: ModelGroup, free_bytes: int | None = None) -> bool:
+        """At start-up, or without `free_bytes` once an update or a second DiT has changed sizes."""
+        settings, room = self.settings, free_bytes
+        if room is None:
+            known = self._weights.get(group)
+            if settings.memory is None or (known and known.sizes is group.sizes):
+                return False
+            room = settings.memory - self.fixed_bytes
+            if smallest_plan(group.sizes, 0).device_bytes > room:
+                return True  # One raw block fits any cap that start-up accepted.
+        return budget.gives_up_packing(settings, self.fixed_bytes, room, group.sizes)
+
+    def first_plan(self, group: ModelGroup, free_bytes: int) -> Plan:
+        """What a small request would get, for the stats until there is one."""
+        room = self._budget(group, free_bytes, budget.activation_bytes(0, 1))
+        return fit_plan(group.sizes, self._share(group), room)
+
+    def new_run(
+        self, request: RequestState, group: ModelGroup, size: InputSize, reach_bytes: int
     ) -> ComponentRun:
-        work = self._revisions.of(model, self.fixed_bytes).timed_bytes, model.variant
-        number, reach = self._models.index(model), self._device.free_bytes() + model.resident_bytes
-        can_share = may_share and self._has_room_to_share(model, hidden_bytes, branches, reach)
-        move = self._settings.resident is None and self._device.has_timings
-        key = number, work, hidden_bytes, branches, can_share
-        sizer = get_or_add(self._sizers, key, ResidencySearch(move=move))
-        cache_bytes = model.cache.wanted_bytes * branches
-        return ComponentRun(
-            model, number, hidden_bytes, branches, can_share, reach, cache_bytes, sizer
+        is_auto, is_free = self.settings.resident is None, not request.at_minimum
+        run = ComponentRun(
+            group,
+            size,
+            request.branches,
+            can_share=False,
+            reach_bytes=reach_bytes,
+            cache_bytes=group.wanted_cache_bytes * request.branches,
+            search=ResidencySearch(move=is_auto and self._has_timings),
         )
+        run.can_share = is_free and request.lockstep is not None and self._may_share(request, run)
+        run.is_probing = is_auto and is_free and not self.activations.has_seen(run.stage)
+        key = run.stage, self._weights_of(group).timed_bytes, run.can_share
+        run.search = get_or_add(self.searches, key, run.search)
+        if request.peaks.is_on and is_free:
+            run.search.start_run()
+        run.was_searching = run.search.is_moving
+        return run
 
-    def is_probing(self, turn: ComponentRun) -> bool:
-        """`auto` leaves generous room until it has seen what a step of this size needs."""
-        return self._settings.resident is None and not self._headroom.has_seen(turn.phase)
+    def plan(self, request: RequestState, run: ComponentRun) -> Plan:
+        """For a run that is about to open."""
+        if request.at_minimum:
+            return smallest_plan(run.group.sizes, 0)
+        return self._fit(request, run, run.cache_bytes, bool(self.settings.text_cache))
 
-    def choose(self, turn: ComponentRun, *, keep_cache: bool = False) -> Plan:
-        revision = self._revisions.of(turn.model, self.fixed_bytes)
-        settings, sizes = self._settings, revision.sizes
-        needed = self._headroom.needed_bytes(turn.phase)
-        activations = needed or budget.activation_bytes(
-            turn.hidden_bytes, turn.branches if turn.can_share else 1
-        )
-        room = self._budget(turn.model, turn.reach_bytes, activations)
-        share = 0 if needed is None and settings.resident is None else revision.share
-        prefer_cache = keep_cache or bool(settings.text_cache)
-        plan = fit_plan(sizes, share, room, cache_bytes=turn.cache_bytes, prefer_cache=prefer_cache)
-        return turn.sizer.choose(sizes, room, plan) if share is None else plan
+    def replan(self, request: RequestState, run: ComponentRun, old: Plan) -> Plan:
+        """For one that is under way. The text cache stays, because the ranks have agreed on it."""
+        if request.at_minimum:
+            return old
+        plan = self._fit(request, run, old.cache_bytes, prefer_cache=True)
+        return plan if plan.cache_bytes == old.cache_bytes else self.retreat(run, old)
 
-    def retreat(self, turn: ComponentRun, plan: Plan) -> Plan:
-        """For a plan that could not be allocated: the same without what `auto` had added."""
-        share = self._settings.resident or 0
-        smaller = plan_share(turn.model.sizes, share, plan.packed_residents, plan.cache_bytes)
-        turn.reach_bytes = smaller.device_bytes
+    def retreat(self, run: ComponentRun, plan: Plan) -> Plan:
+        """The same plan without what `auto` had added."""
+        share = self._share(run.group) or 0
+        smaller = plan_share(run.group.sizes, share, plan.packed_residents, plan.cache_bytes)
         return min(plan, smaller, key=lambda plan: plan.device_bytes)
 
-    def adopt(self, plan: Plan, model: StreamedModel) -> None:
-        if plan == self.plan:
-            return
-        self.plan = plan
-        remarks = []
-        if not plan.overlaps:
-            remarks.append(" They hold one block, so copies cannot overlap compute.")
-        if model.cache.wanted_bytes and not plan.cache_bytes:
-            remarks.append(" The text cache is off for want of memory.")
-        is_setback = not plan.overlaps or (remarks and self._settings.text_cache)
-        logger.log(
-            logging.WARNING if is_setback else logging.INFO,
-            "ChunkFlow keeps %s of block weights on the device%s, and fetches %s a pass through "
-            "%s of buffers.%s",
-            format_size(plan.resident_bytes),
-            ", packed" if plan.packed_residents else "",
-            format_size(plan.wire_bytes),
-            format_size(plan.buffer_bytes),
-            "".join(remarks),
-        )
+    def next_plan(self, request: RequestState, run: ComponentRun) -> Plan:
+        """What the same run would open with in another such request."""
+        plan = self._fit(request, run, run.cache_bytes, bool(self.settings.text_cache))
+        return min(run.imposed or plan, plan, key=lambda plan: plan.device_bytes)
 
-    def _budget(self, model: StreamedModel, reach_bytes: int, activations: int) -> int:
-        settings, fixed = self._settings, self.fixed_bytes + self.reserved_bytes
-        return budget.block_budget(settings, model.sizes, fixed, reach_bytes, activations)
+    def room_beside(self, request: RequestState, run: ComponentRun, plan: Plan) -> int:
+        """For the residents of other groups, while this run is open."""
+        needed = self.activations.needed_bytes(run.stage, request.peaks)
+        if needed is None or request.at_minimum:
+            return 0
+        room = budget.spare_room(self.settings, self._held_bytes, run.reach_bytes, needed)
+        return max(0, room - plan.device_bytes)
 
-    def _has_room_to_share(
-        self, model: StreamedModel, hidden_bytes: int, branches: int, reach_bytes: int
-    ) -> bool:
-        """Whether waiting branches fit beside the least that the weights need."""
-        weights = smallest_overlapping_plan(model.sizes, self._settings.resident).device_bytes
-        needed = weights + budget.activation_bytes(hidden_bytes, branches)
-        if self._settings.lockstep or needed <= reach_bytes:
+    def idle_room(self, request: RequestState, stage: StageKey) -> int:
+        """For all residents, in a stage before or after denoising."""
+        needed = self.activations.needed_bytes(stage, request.peaks)
+        if needed is None or request.at_minimum:
+            return 0
+        return budget.spare_room(self.settings, self.fixed_bytes, request.idle_reach[stage], needed)
+
+    def predict_ms(self, run: ComponentRun, plan: Plan) -> float | None:
+        return forecast_ms(plan, run.search.latest_rates) if run.search.latest_rates else None
+
+    def learn(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if step.marks is None or (times := step.times) is None:
+                continue
+            rates = (self._rates or Rates(self.link_bytes_per_s / 1e3)).with_speeds_of(times)
+            self._rates = rates
+            if self._has_timings and times.copied_bytes and not step.traffic.gathered:
+                self.link_bytes_per_s = max(self.link_bytes_per_s, 1e3 * rates.link_bytes_per_ms)
+            if step.conditions:
+                search, plan, passes = step.conditions
+                search.learn(plan, times, rates.with_work_of(times, passes))
+
+    @property
+    def _held_bytes(self) -> int:
+        return self.fixed_bytes + self.reserved_bytes
+
+    def _fit(
+        self, request: RequestState, run: ComponentRun, cache_bytes: int, prefer_cache: bool
+    ) -> Plan:
+        sizes = run.group.sizes
+        needed = self.activations.needed_bytes(run.stage, request.peaks)
+        guess = budget.activation_bytes(run.size.hidden_bytes, run.branches if run.can_share else 1)
+        room = self._budget(run.group, run.reach_bytes, needed or guess)
+        share = 0 if needed is None and self.settings.resident is None else self._share(run.group)
+        plan = fit_plan(sizes, share, room, cache_bytes=cache_bytes, prefer_cache=prefer_cache)
+        return run.search.choose(sizes, room, plan) if share is None else plan
+
+    def _budget(self, group: ModelGroup, reach_bytes: int, activations: int) -> int:
+        held = self._held_bytes
+        return budget.block_budget(self.settings, group.sizes, held, reach_bytes, activations)
+
+    def _may_share(self, request: RequestState, run: ComponentRun) -> bool:
+        activations = budget.activation_bytes(run.size.hidden_bytes, run.branches)
+        if self.activations.has_failed(run.stage):  # The estimate has been too low for it.
+            measured = self.activations.needed_bytes(run.stage, request.peaks) or 0
+            waiting = budget.waiting_bytes(run.size.hidden_bytes, run.branches)
+            activations = max(activations, measured + waiting)
+        if budget.has_room_to_share(self.settings, run.group.sizes, run.reach_bytes, activations):
             return True
         logger.info("ChunkFlow runs guidance branches in turn, as memory may not hold two.")
+        return False
+
+    def _share(self, group: ModelGroup) -> float | None:
+        """The residency to plan for. `None` is as much as fits."""
+        return self.settings.resident if self._weights_of(group).share_fits else None
+
+    def _weights_of(self, group: ModelGroup) -> _Weights:
+        old = self._weights.get(group)
+        if old is None or old.sizes is not group.sizes:
+            nbytes = sum(bundle.wire for block in group.sizes for bundle in block)
+            if old and abs(nbytes - old.timed_bytes) <= _SAME_SIZE * old.timed_bytes:
+                nbytes = old.timed_bytes
+            self._weights[group] = _Weights(group.sizes, self._share_fits(group), nbytes)
+        return self._weights[group]
+
+    def _share_fits(self, group: ModelGroup) -> bool:
+        """It never refuses, since the other ranks may be going ahead."""
+        settings = self.settings
+        needed = self.fixed_bytes + smallest_plan(group.sizes, settings.resident).device_bytes
+        if settings.memory is None or needed <= settings.memory:
+            return True
+        cause = (
+            "its DiTs run together" if group.models[1:] else "the updated weights pack less well"
+        )
+        logger.warning(
+            "ChunkFlow keeps less than --chunkflow-resident asks for, as %s. That share needs "
+            "--chunkflow-memory %s.",
+            cause,
+            format_size(needed),
+        )
         return False

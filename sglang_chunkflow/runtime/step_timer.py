@@ -1,82 +1,116 @@
-"""A request's steps: their timings go to each turn's sizer, and add up to a breakdown."""
+"""The one record of a request's steps, for the residency search, trials, stats and measuring."""
 
-from collections import deque
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sglang_chunkflow.device import readiness
-from sglang_chunkflow.fetch.copy_stream import CopyStream
-from sglang_chunkflow.fetch.trace import TracedStep
-from sglang_chunkflow.planning.forecast import Rates, StepTimes, forecast_ms
+from sglang_chunkflow.device.protocol import Device, Timestamp
+from sglang_chunkflow.fetch.trace import Mark, Trace
+from sglang_chunkflow.planning.forecast import StepTimes
 from sglang_chunkflow.planning.residency import Plan
 from sglang_chunkflow.planning.residency_search import ResidencySearch
-from sglang_chunkflow.runtime import accounts
-from sglang_chunkflow.stats import Breakdown
+
+# Marks cost microseconds a block, so after the first two steps only one in this many has them.
+TRACE_EVERY = 8
 
 
-@dataclass(frozen=True)
-class Lesson:
-    """What a typical step ran under, and who wants to know how it went."""
+class Traffic(NamedTuple):
+    """Bytes that blocks read from the buffers, that crossed the link, and that other ranks sent."""
 
-    sizer: ResidencySearch
+    used: int = 0
+    sent: int = 0
+    gathered: int = 0
+
+
+class Conditions(NamedTuple):
+    """What a typical step ran under, and the search that its time is to inform."""
+
+    search: ResidencySearch
     plan: Plan
+    # How often it fetched each block.
     passes: int
 
 
+@dataclass(eq=False)
+class Step:
+    """One denoising step. Without a `start`, it stands for blocks that run outside any step."""
+
+    start: Timestamp = None
+    end: Timestamp = None
+    # `None` for a step that is only timed as a whole.
+    marks: list[Mark] | None = None
+    block_calls: int = 0
+    # `None` unless its passes ran as guidance branches.
+    branches: int | None = None
+    in_lockstep: bool = False
+    traffic: Traffic = field(default_factory=Traffic)
+    conditions: Conditions | None = None
+    # Once the device has got through it and it has been read.
+    times: StepTimes | None = None
+
+
 class StepTimer:
-    def __init__(self, link: CopyStream) -> None:
-        self.link_bytes_per_s = readiness.GUESSED_LINK_BYTES_PER_S
-        self._link, self._device, self._trace = link, link.device, link.trace
-        self._rates: Rates | None = None
-        self._unread: deque[tuple[TracedStep, Lesson | None]] = deque()
-        self._times: list[StepTimes] = []
-        self._sent_before = 0
-        self._predicted_ms: float | None = None
-        self._last: Breakdown | None = None
-        self._shown_step: TracedStep | None = None
+    """One request's steps, timed in stream order. Only `read` with `wait` waits for the device."""
 
-    def begin_request(self) -> None:
-        self._trace.clear()
-        self._unread.clear()
-        self._times, self._predicted_ms, self._sent_before = [], None, self._link.sent_bytes
+    def __init__(self, device: Device, trace: Trace) -> None:
+        self.steps: list[Step] = []
+        self.current, self.last = Step(), Step()
+        self._device, self._trace = device, trace
+        self._unread: deque[Step] = deque()
+        trace.marks = None
 
-    def predict(self, sizer: ResidencySearch, plan: Plan) -> None:
-        """Only from steps that have run before the plan does."""
-        self._predicted_ms = forecast_ms(plan, sizer.latest_rates) if sizer.latest_rates else None
+    @property
+    def in_step(self) -> bool:
+        return self.current.start is not None
 
-    def end_step(self, lesson: Lesson | None) -> None:
-        if step := self._trace.end_step():
-            self._unread.append((step, lesson))
+    def begin_step(self, *, follows: bool = True, traced: bool = False) -> None:
+        """A step that `follows` the last one starts at its end, so that no time is lost."""
+        count = len(self.steps)
+        start = self.steps[-1].end if follows and count else self._device.timestamp()
+        traced = traced or self._trace.nvtx or count == 0 or count % TRACE_EVERY == 1
+        self.current = Step(start, marks=[] if traced else None)
+        self._trace.marks = self.current.marks
 
-    def read_finished(self) -> None:
-        while self._unread and accounts.has_finished(self._device, self._unread[0][0]):
-            self._read_one()
+    def end_step(self) -> Step:
+        self.last, self.current, self._trace.marks = self.current, Step(), None
+        if self.last.start is not None:
+            self.last.end = self._device.timestamp()
+            self.steps.append(self.last)
+            self._unread.append(self.last)
+        return self.last
 
-    def end_request(self) -> Breakdown | None:
-        """Waits for the device. `None` if no step ran."""
-        while self._unread:
-            self._read_one()
-        steps, sent = self._trace.steps, self._link.sent_bytes - self._sent_before
-        if not steps:
-            return None
-        self._last = accounts.breakdown(steps, self._times, sent, self.link_bytes_per_s)
-        self._last.predicted_step_ms = self._predicted_ms
-        self._shown_step = [step for step in steps if step.marks is not None][-1]
-        return self._last
+    def drop_step(self) -> None:
+        """For one that was cut short."""
+        self.current, self._trace.marks = Step(), None
 
-    def last_request(self) -> Breakdown | None:
-        """With its timeline, which is read only when somebody asks."""
-        if self._last and self._shown_step:
-            self._last.timeline = accounts.timeline(self._device, self._shown_step)
-            self._shown_step = None
-        return self._last
+    def read(self, *, wait: bool) -> Iterator[Step]:
+        """The steps that have newly finished on the device, with their `times`."""
+        while self._unread and (wait or self._has_finished(self._unread[0])):
+            step = self._unread.popleft()
+            step.times = self._times_of(step)
+            yield step
 
-    def _read_one(self) -> None:
-        step, lesson = self._unread.popleft()
-        times = accounts.step_times(self._device, step)
-        self._times.append(times)
-        if step.marks is None:
-            return
-        rates = self._rates or Rates(self.link_bytes_per_s / 1e3)
-        self._rates = rates = rates.with_speeds_of(times)
-        if lesson:
-            lesson.sizer.learn(lesson.plan, times, rates.with_work_of(times, lesson.passes))
+    def _has_finished(self, step: Step) -> bool:
+        """Whether reading it would not wait. Its last copies are for the next step, and may."""
+        last_ends = {mark.stream.key: mark.end for mark in step.marks or ()}
+        return all(map(self._device.has_passed, [step.end, *last_ends.values()]))
+
+    def _times_of(self, step: Step) -> StepTimes:
+        ms: dict[str, float] = defaultdict(float)
+        nbytes: dict[str, int] = defaultdict(int)
+        for mark in step.marks or ():
+            elapsed = self._device.elapsed_ms(mark.start, mark.end)
+            ms[mark.kind] += elapsed
+            ms["paused"] += elapsed * mark.pauses
+            nbytes[mark.kind] += mark.nbytes
+        return StepTimes(
+            self._device.elapsed_ms(step.start, step.end),
+            wait_ms=ms["wait"],
+            unpack_ms=ms["unpack"],
+            collective_ms=ms["collective"],
+            paused_ms=ms["paused"],
+            copy_ms=ms["copy"],
+            copied_bytes=nbytes["copy"],
+            unpacked_bytes=nbytes["unpack"],
+        )

@@ -1,27 +1,40 @@
-"""All the models that one rank streams. They share a link and a memory cap, and take turns."""
+"""One rank's whole loop: request, component run, step, block.
+
+begin_request                   make room for the encoders
+    begin_step
+        enter(block)            open a run, or plan again if the inputs have grown; bind weights
+        leave(block)            give the room back, and fetch further ahead
+    end_step                    record its time; move to a better plan
+    end_run                     make room for the VAE
+end_request                     learn, and preload what another such request would start with
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from operator import sub
+from typing import Any
 
 from sglang_chunkflow.device import readiness
 from sglang_chunkflow.device.peaks import Peaks
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.fetch.copy_stream import CopyStream
+from sglang_chunkflow.fetch.fetcher import Fetcher
 from sglang_chunkflow.fetch.gate import Gate
 from sglang_chunkflow.fetch.model import StreamedModel
 from sglang_chunkflow.fetch.shard_group import ShardGroup
 from sglang_chunkflow.fetch.trace import Trace
-from sglang_chunkflow.planning.residency import Plan, is_packed
-from sglang_chunkflow.runtime.activation_memory import ActivationMemory
-from sglang_chunkflow.runtime.autotuner import Autotuner, Gather
+from sglang_chunkflow.planning.residency import Plan
+from sglang_chunkflow.planning.trials import TransferOptions
+from sglang_chunkflow.runtime.activation_memory import StageKey, StagePeaks
+from sglang_chunkflow.runtime.autotuner import Autotuner
 from sglang_chunkflow.runtime.lockstep import Lockstep
 from sglang_chunkflow.runtime.memory_manager import MemoryManager
 from sglang_chunkflow.runtime.planner import Planner
-from sglang_chunkflow.runtime.rank_sync import RankSync
-from sglang_chunkflow.runtime.step_timer import StepTimer
+from sglang_chunkflow.runtime.rank_sync import Gather, RankProposal, RankSync
+from sglang_chunkflow.runtime.reporting import Reporter
+from sglang_chunkflow.runtime.request import ComponentRun, InputSize, RequestSize, RequestState
+from sglang_chunkflow.runtime.step_timer import Conditions, Step, StepTimer, Traffic
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.stats import Breakdown, RankStats
 from sglang_chunkflow.store.host_block import HostBlock
@@ -29,19 +42,8 @@ from sglang_chunkflow.store.host_block import HostBlock
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _Step:
-    calls: int = 0
-    guided: bool = False
-    branches: int = 1
-    shared: bool = False
-    used_bytes: int = 0
-    sent_bytes: int = 0
-    gathered_bytes: int = 0
-
-
 class Streamer:
-    """`yielding` provides the gate. Whether copies wait at it is then the pilot's choice."""
+    """The loop over all the models that one rank streams. It decides when, and its parts what."""
 
     def __init__(
         self,
@@ -52,155 +54,138 @@ class Streamer:
         gather: Gather = lambda own: [own],
         peaks: Peaks | None = None,
         nvtx: bool = False,
-        peers: ShardGroup | None = None,
+        shards: ShardGroup | None = None,
     ) -> None:
+        """`yielding` provides the gate. Whether copies wait at it is then for trials to decide."""
         self.device, self.settings = device, settings
-        self.models: list[StreamedModel] = []
-        self._gate = Gate(device) if yielding else None
-        self._pilot = Autotuner(device, settings, gather, gated=yielding)
-        self._trace = Trace(device, nvtx=nvtx)
-        self._link = CopyStream(device, self._gate, self._pilot.choices.chunk_bytes, self._trace)
-        self._ledger = StepTimer(self._link)
-        headroom = ActivationMemory(device, peaks or Peaks(device))
-        self._allotment = Planner(device, settings, self.models, headroom)
-        self._accord = RankSync(peers)
-        self._steward = MemoryManager(
-            device, self.models, self._allotment, headroom, self._pilot, self._ledger, self._accord
-        )
-        # Only a run's first step sizes its blocks' inputs, which takes the host's time.
-        self.wants_input_bytes = False
+        self.gate = Gate(device) if yielding else None
+        self.autotuner = Autotuner(device, settings, gated=yielding)
+        self.trace = Trace(device, nvtx=nvtx)
+        chunk_bytes = self.autotuner.first.chunk_bytes
+        self.copy_stream = CopyStream(device, self.gate, chunk_bytes, self.trace)
+        self.fetcher = Fetcher(self.copy_stream)
+        self.sync = RankSync(self.fetcher, gather, shards)
+        link_bytes_per_s = readiness.GUESSED_LINK_BYTES_PER_S
+        self.planner = Planner(settings, link_bytes_per_s, has_timings=device.has_timings)
+        self.memory = MemoryManager(self.fetcher, self.sync, wants_cache=bool(settings.text_cache))
+        self._reporter = Reporter(self.fetcher, self.planner, self.memory, self.sync, self.gate)
+        self._peaks = peaks or Peaks(device)
         self._block = 0
-        self._in_collective = False
-        self._branches = 1
-        self._lockstep: Lockstep | None = None
-        self._waiting_bytes = 0
-        self._mentioned_own_guidance = False
-        self._step, self._last_step = _Step(), _Step()
-        self._totals = (0, 0, 0)
+        self._in_collective = self._mentioned_own_guidance = False
+        # The one that is running, or ran last. Blocks may also be called before there is any.
+        self.request = self._new_request(RequestSize(0), is_measured=True)
 
-    @property
-    def plan(self) -> Plan:
-        """The latest run's."""
-        assert self._allotment.plan is not None, "`prepare` makes the first plan"
-        return self._allotment.plan
+    # The loop
 
-    @property
-    def fixed_bytes(self) -> int:
-        return self._allotment.fixed_bytes
+    def begin_request(self, size: RequestSize, *, is_warm_up: bool = False) -> None:
+        # SGLang reads and resets the peak counter itself while it warms up.
+        self._begin(self._new_request(size, is_measured=not is_warm_up))
 
-    @property
-    def reserved_bytes(self) -> int:
-        return self._allotment.reserved_bytes
+    def begin_step(self) -> None:
+        run = self.request.run
+        wants_timings = run is not None and (run.search.is_moving or not run.search.latest_rates)
+        self.request.timer.begin_step(follows=run is not None, traced=wants_timings)
 
-    def add(self, blocks: Sequence[HostBlock], fixed_bytes: int) -> StreamedModel:
-        """`fixed_bytes` are the model's other weights, which stay on the device."""
-        self.models.append(StreamedModel(self._link, blocks))
-        self._allotment.fixed_bytes += fixed_bytes
-        return self.models[-1]
+    def enter(
+        self,
+        model: StreamedModel,
+        block: int,
+        inputs: Iterable[Any] = (),
+        *,
+        skip_cached: bool = False,
+    ) -> None:
+        request, number, shared = self.request, model.numbers[block], False
+        run = self._run_for(model, block, inputs)
+        request.timer.current.block_calls += 1
+        request.is_released = False
+        if request.lockstep and run.trials.options.lockstep:
+            shared = self._wait_for_branches(request.lockstep, number, inputs)
+        self._block = number
+        self.fetcher.enter(number, skip_cached=skip_cached, shared=shared)
 
-    def prepare(self) -> None:
-        """Once every model is added: refuse settings that cannot run, and ready the device."""
-        self._allotment.prepare()
-        self._ledger.link_bytes_per_s = readiness.rough_link_bytes_per_s(self.device)
-        stored = (s for model in self.models for block in model.blocks for s in block.stored)
-        readiness.load_kernels(self.device, {s.layout.dtype for s in stored if s.layout})
+    def leave(self, model: StreamedModel, block: int) -> None:
+        number, lockstep = model.numbers[block], self.request.lockstep
+        if not (lockstep and lockstep.hold(number)):
+            self.fetcher.leave(number)
 
-    def reserve(self, nbytes: int) -> None:
-        """Leave this much of the cap to others. Call it before a pass's first block."""
-        if nbytes != self._allotment.reserved_bytes:
-            self._allotment.reserved_bytes = nbytes
-            self.end_run()  # The next block plans anew.
+    def end_step(self) -> None:
+        request, step = self.request, self._record_step()
+        if run := request.run:
+            self._note_conditions(run, step)
+            if run.may_move:
+                self._move(run)
+            run.trials.end_step(step)
+            self._use(run.trials.options)
+        if request.is_released:
+            self.end_run()
 
-    def begin_request(self, size: int, frame: int = 1, *, is_warm_up: bool = False) -> None:
-        """`size` is its pixels, and `frame` those of one frame of each output."""
-        self._steward.begin_request(size, frame, is_warm_up=is_warm_up)
-        self._ledger.begin_request()
-        self._totals = self._count_bytes()
+    def end_run(self) -> None:
+        if run := self._close_run():
+            self._make_room(self.request.stage_after(run), just_ran=run)
 
     def end_request(self) -> Breakdown | None:
+        """Waits for the device. `None` if no step ran."""
         self.end_run()
-        breakdown = self._ledger.end_request()
-        self._steward.end_request()
+        self.request.peaks.end()
+        self.planner.activations.learn(self.request.peaks)
+        self.planner.learn(self.request.timer.read(wait=True))
+        breakdown = self._reporter.finish(self.request)
+        self._preload()
         return breakdown
 
-    def fail_request(self, *, out_of_memory: bool) -> None:
-        self._pilot.stop()
-        self._steer()
-        self._trace.clear()
-        self._steward.fail_request(out_of_memory=out_of_memory)
+    # Other ends of a request
 
     def cancel_request(self) -> None:
         """Its steps count towards `auto`, but not its peaks of memory, which were cut short."""
-        self.end_run()
-        self.device.current_stream().synchronize()
-        self._ledger.read_finished()
-        self._steward.fail_request(out_of_memory=False)
-        self._steward.end_request()
+        self.fail_request(out_of_memory=False)
+        self.planner.learn(self.request.timer.read(wait=True))
+        self._preload()
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Around work that the other ranks have no part in. No run may be open as it begins."""
-        self._pilot.is_alone = self._accord.is_alone = True
-        try:
-            yield
-        finally:
-            self._pilot.is_alone = self._accord.is_alone = False
+    def fail_request(self, *, out_of_memory: bool) -> None:
+        request = self.request
+        request.timer.drop_step()
+        request.peaks.skip()
+        request.peaks.taken.clear()
+        if out_of_memory:
+            self.planner.activations.doubt(request.peaks)
+            self.free_device()
+        else:
             self.end_run()
+            self.memory.shrink(self._idle_room())
+
+    def retry_request(self, *, out_of_memory: bool) -> None:
+        """Begin it again with the least memory. `out_of_memory` is whether this rank ran out."""
+        self.fail_request(out_of_memory=out_of_memory)
+        request = self._new_request(self.request.size, is_measured=self.request.peaks.is_on)
+        request.at_minimum = True
+        self._begin(request)
+
+    # What happens around blocks
 
     @contextmanager
     def guided(self, branches: int, lockstep: Lockstep | None) -> Iterator[None]:
         """Around a step's passes. Without `lockstep` they can only run in turn."""
-        self._branches, self._lockstep = branches, lockstep
+        request = self.request
+        request.branches, request.lockstep = branches, lockstep
         try:
             yield
         finally:
-            self._branches, self._lockstep, self._step.guided = 1, None, True
-            self._step.branches = branches
-            if lockstep and lockstep.held:  # The branch that it was held for has failed.
-                self.models[lockstep.held[0]].leave(lockstep.held[1])
-
-    def open(self, model: StreamedModel, hidden_bytes: int) -> None:
-        """Make room for a run whose hidden states take `hidden_bytes`."""
-        self._steward.open(model, hidden_bytes, self._branches, self._lockstep is not None)
-        self._steer()
-        self._step, self._waiting_bytes, self.wants_input_bytes = _Step(), 0, True
-
-    def enter(
-        self, model: StreamedModel, block: int, *, skip_cached: bool = False, input_bytes: int = 0
-    ) -> None:
-        self._step.calls += 1
-        shared = False
-        if self._lockstep and self._pilot.choices.lockstep:
-            self._step.shared = True
-            self._waiting_bytes = max(self._waiting_bytes, input_bytes * (self._branches - 1))
-            shared = self._lockstep.wait_turn((self.models.index(model), block))
-        self._block = block
-        model.enter(block, skip_cached=skip_cached, shared=shared)
-
-    def leave(self, model: StreamedModel, block: int) -> None:
-        if not (self._lockstep and self._lockstep.hold((self.models.index(model), block))):
-            model.leave(block)
-
-    def close(self, model: StreamedModel) -> None:
-        self._pilot.stop()
-        self._steer()
-        self._steward.close(model)
-
-    def end_run(self) -> None:
-        """Close whichever model is open."""
-        for model in self.models:
-            if model.is_open:
-                self.close(model)
+            request.branches, request.lockstep = 1, None
+            request.timer.current.branches = branches
+            if (
+                lockstep and lockstep.held is not None
+            ):  # The branch that it was held for has failed.
+                self.fetcher.leave(lockstep.held)
 
     @contextmanager
     def pause(self, *, timed: bool = True) -> Iterator[None]:
         """Around a collective. One that runs beside compute is not `timed` as part of the step."""
-        if not any(model.is_open for model in self.models):
+        if self.request.run is None:
             yield
             return
-        gate, is_inner, mark = self._link.gate, self._in_collective, None
-        if timed and not is_inner and self._trace.is_on:
-            mark = self._trace.begin("collective", self._block, self.device.current_stream())
+        gate, is_inner, mark = self.copy_stream.gate, self._in_collective, None
+        if timed and not is_inner and self.trace.marks is not None:
+            mark = self.trace.begin("collective", self._block, self.device.current_stream())
         self._in_collective = True
         try:
             with gate.pause() if gate else nullcontext():
@@ -209,69 +194,259 @@ class Streamer:
             self._in_collective = is_inner
             if mark:
                 mark.pauses = gate is not None
-                self._trace.end(mark)
+                self.trace.end(mark)
 
-    def begin_step(self) -> None:
-        steward = self._steward
-        self._trace.begin_step(follows=steward.turn is not None, wanted=steward.wants_timings)
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Around work that the other ranks have no part in. No run may be open as it begins."""
+        self.sync.is_alone = True
+        try:
+            yield
+        finally:
+            self.sync.is_alone = False
+            self.end_run()
 
-    def end_step(self) -> None:
-        step, self._step = self._step, _Step()
-        totals = self._count_bytes()
-        step.used_bytes, step.sent_bytes, step.gathered_bytes = map(sub, totals, self._totals)
-        self._totals, self._last_step, self.wants_input_bytes = totals, step, False
-        if not step.guided and step.calls > sum(len(model.blocks) for model in self.models):
-            self._mention_own_guidance()
-        self._steward.end_step(step.calls, self._count_passes(step))
-        self._pilot.end_step(step.calls)
-        self._steer()
+    def release(self, model: StreamedModel) -> None:
+        """SGLang is done with it. Within a step, another DiT may only be taking its turn."""
+        request = self.request
+        if request.run is None or request.run.group is not model.group:
+            return
+        if request.timer.in_step and len(self.models) > 1:
+            request.is_released = True
+        else:
+            self.end_run()
+
+    def reserve(self, nbytes: int) -> None:
+        """Leave this much of the cap to others. Call it before a pass's first block."""
+        if nbytes != self.planner.reserved_bytes:
+            self.planner.reserved_bytes = nbytes
+            self.end_run()  # The next block plans anew.
+
+    def free_device(self) -> None:
+        self.end_run()
+        self.memory.free_all()
+
+    # Start-up and stats
+
+    def add(
+        self, blocks: Sequence[HostBlock], fixed_bytes: int, list_lengths: Sequence[int] = ()
+    ) -> StreamedModel:
+        """`fixed_bytes` are the model's other weights, which stay on the device."""
+        self.planner.fixed_bytes += fixed_bytes
+        return self.fetcher.add(blocks, list_lengths)
+
+    def prepare(self) -> None:
+        """Once every model is added: refuse settings that cannot run, and ready the device."""
+        groups, free_bytes = self.fetcher.groups, self.device.free_bytes()
+        self.planner.check(groups, free_bytes)
+        for group in groups:
+            if self.planner.must_unpack(group, free_bytes):
+                logger.warning("ChunkFlow has no device memory to unpack in, so it packs nothing.")
+                self.memory.unpack(group)
+        plans = [self.planner.first_plan(group, free_bytes) for group in groups]
+        self.memory.expect(groups[0], plans[0])
+        self.planner.link_bytes_per_s = readiness.rough_link_bytes_per_s(self.device)
+        stored = (s for group in groups for block in group.blocks for s in block.stored)
+        readiness.load_kernels(self.device, {s.layout.dtype for s in stored if s.layout})
+
+    @property
+    def models(self) -> Sequence[StreamedModel]:
+        return self.fetcher.models
+
+    @property
+    def plan(self) -> Plan:
+        """The latest run's."""
+        assert self.memory.plan is not None, "`prepare` makes the first plan"
+        return self.memory.plan
 
     def report(self, stats: RankStats) -> None:
-        plan, fixed_bytes = self.plan, self._allotment.fixed_bytes
-        blocks = [block for model in self.models for block in model.blocks]
-        stats.active = True
-        stats.yielding, stats.chunk_bytes = self._link.gate is not None, self._link.chunk_bytes
-        stats.packed = any(is_packed(model.sizes) for model in self.models)
-        stats.packed_residents = plan.packed_residents
-        stats.lockstep, stats.lockstep_bytes = self._last_step.shared, self._waiting_bytes
-        stats.tuning = self._pilot.is_tuning or self._steward.was_sizing
-        stats.last_request = self._ledger.last_request()
-        stats.host_bytes = sum(block.nbytes for block in blocks)
-        stats.raw_host_bytes = sum(block.raw_bytes for block in blocks)
-        stats.pinned_bytes = sum(block.nbytes for block in blocks if block.pinned)
-        stats.shared_host_bytes = sum(block.nbytes for block in blocks if block.is_shared)
-        stats.fixed_bytes = fixed_bytes
-        stats.resident_bytes, stats.buffer_bytes = plan.resident_bytes, plan.buffer_bytes
-        stats.cache_bytes = plan.cache_bytes
-        stats.weight_bytes = fixed_bytes + plan.device_bytes
-        stats.idle_bytes = fixed_bytes + sum(model.held_bytes for model in self.models)
-        stats.streamed_bytes_per_step = self._last_step.used_bytes
-        stats.wire_bytes_per_step = self._last_step.sent_bytes
-        stats.gathered_bytes_per_step = self._last_step.gathered_bytes
-        stats.shards = self._accord.peers.size if self._accord.peers else 1
-        stats.on_demand_loads = sum(model.on_demand_loads for model in self.models)
-        if self._gate:
-            stats.pauses, stats.gate_escapes = self._gate.pauses, self._gate.escapes
+        self._reporter.fill(stats, self.request)
 
-    def _count_bytes(self) -> tuple[int, int, int]:
-        used = sum(model.used_bytes for model in self.models)
-        return used, self._link.sent_bytes, self._link.gathered_bytes
+    # Runs and their plans
 
-    def _count_passes(self, step: _Step) -> int:
-        """How often the step fetched each block."""
-        turn = self._steward.turn
-        calls = round(step.calls / len(turn.model.blocks)) if turn else 1
-        return max(1, calls // (step.branches if step.shared else 1))
+    def open(self, model: StreamedModel, size: InputSize) -> ComponentRun:
+        """Every rank that runs the model must get here at the same block."""
+        request, planner = self.request, self.planner
+        if (previous := self._close_run()) and self._is_taking_turns():
+            model.group.join(previous.group)
+        # What followed an earlier run was not the decoding.
+        request.peaks.skip() if request.runs else request.peaks.end()
+        if planner.must_unpack(model.group):
+            logger.warning(
+                "ChunkFlow has no room under --chunkflow-memory to unpack the updated weights "
+                "in, so it packs nothing from now on."
+            )
+            self.memory.unpack(model.group)
+        self.sync.decide_sharding(model.group)
+        run = planner.new_run(request, model.group, size, self.memory.reach_bytes())
+        plan = self._agree_on_options(run, planner.plan(request, run))
+        self._apply(run, plan, is_open=False)
+        self._use(run.trials.options)
+        request.waiting_bytes = 0
+        return self._start(run, due_bytes=run.plan.cache_bytes)
+
+    def _run_for(self, model: StreamedModel, block: int, inputs: Iterable[Any]) -> ComponentRun:
+        # Opening this late tells the request's size, and keeps memory free for the encoders.
+        run = self.request.run
+        if run is None or run.group is not model.group:
+            run = self.open(model, InputSize.of(inputs))
+            run.first_blocks[model] = block
+        elif run.first_blocks.setdefault(model, block) == block:
+            size = InputSize.of(inputs)
+            if self.sync.any_grew(size.outgrows(run.size)):
+                run = self._grow(run, InputSize(*map(max, size, run.size)))
+        return run
+
+    def _is_taking_turns(self) -> bool:
+        request = self.request
+        return bool(
+            request.timer.current.block_calls and (request.timer.in_step or request.lockstep)
+        )
+
+    def _agree_on_options(self, run: ComponentRun, plan: Plan) -> Plan:
+        request, sync, bytes_per_s = self.request, self.sync, self.planner.link_bytes_per_s
+        if sync.shards:
+            bytes_per_s = sync.shards.fetch_bytes_per_s(bytes_per_s)
+        own = RankProposal(
+            run.group.key,
+            run.size.hidden_bytes,
+            run.branches,
+            run.can_share,
+            link_ms=1e3 * plan.wire_bytes / bytes_per_s,
+            fetches=bool(plan.wire_bytes or plan.unpacked_bytes),
+            caches=plan.cache_bytes > 0,
+            searching=run.is_probing or run.search.is_moving or request.at_minimum,
+            step_ms=self.autotuner.timings(),
+        )
+        ranks, autotuner = sync.propose(own), self.autotuner
+        run.trials = autotuner.start_alone(own) if sync.is_alone else autotuner.start(own, ranks)
+        # Under tensor parallelism, filling the cache takes a collective that a full one skips.
+        if plan.cache_bytes and not all(rank.caches for rank in ranks):
+            run.cache_bytes = 0
+            return self.planner.plan(request, run)
+        return plan
+
+    def _grow(self, old: ComponentRun, size: InputSize) -> ComponentRun:
+        """What the ranks have agreed on stays, so only those that shard need to meet."""
+        request = self.request
+        request.peaks.end()
+        run = self.planner.new_run(request, old.group, size, self.memory.reach_bytes())
+        run.trials, run.first_blocks, old.trials.has_grown = old.trials, old.first_blocks, True
+        self._apply(run, self.planner.replan(request, run, old.plan), is_open=True)
+        return self._start(run)
+
+    def _move(self, run: ComponentRun) -> None:
+        request = self.request
+        if run.is_probing and request.peaks.is_on:
+            request.peaks.sample()
+            run.is_probing = False
+        else:
+            self.planner.learn(request.timer.read(wait=False))
+        self._apply(run, self.planner.replan(request, run, run.plan), is_open=True)
+
+    def _apply(self, run: ComponentRun, own: Plan, *, is_open: bool) -> None:
+        request, planner = self.request, self.planner
+        # A move costs a few milliseconds, so a size's later requests move only when they are over.
+        is_first = run.search.is_moving and run.search.runs == 1
+        wants_to_move = is_first or (run.is_probing and request.peaks.is_on)
+        plan, run.may_move = self.sync.choose_plan(own, may_move=wants_to_move)
+        run.imposed = None if plan == own else plan
+        if run is request.run and plan == run.plan:
+            return
+        apply = self.memory.move if is_open else self.memory.open
+        with request.peaks.moving_weights():
+            room_beside = planner.room_beside(request, run, plan)
+            run.plan = apply(run, plan, planner.retreat(run, plan), room_beside)
+        if run.plan != plan:  # Less was in reach than it had seemed.
+            run.reach_bytes = run.plan.device_bytes
+        request.had_residents |= self.fetcher.residents.nbytes > 0
+        request.predicted_step_ms, run.steps_under_plan = planner.predict_ms(run, run.plan), 0
+
+    def _start(self, run: ComponentRun, due_bytes: int = 0) -> ComponentRun:
+        self.request.peaks.begin(run.stage, due_bytes=due_bytes)
+        self.request.runs.append(run)
+        self.request.run = run
+        return run
+
+    def _close_run(self) -> ComponentRun | None:
+        request = self.request
+        run, request.run, request.is_released = request.run, None, False
+        if run is not None:
+            request.peaks.end()
+            self._use(run.trials.best)
+        self.memory.close()
+        return run
+
+    def _use(self, options: TransferOptions) -> None:
+        self.copy_stream.gate = self.gate if options.yielding else None
+        self.copy_stream.chunk_bytes = options.chunk_bytes
+
+    # Steps
+
+    def _wait_for_branches(self, lockstep: Lockstep, number: int, inputs: Iterable[Any]) -> bool:
+        request = self.request
+        request.timer.current.in_lockstep = True
+        if request.run and not request.run.full_calls:  # Sizing takes the host's time.
+            waiting = InputSize.of(inputs).total_bytes * (request.branches - 1)
+            request.waiting_bytes = max(request.waiting_bytes, waiting)
+        return lockstep.wait_turn(number)
+
+    def _record_step(self) -> Step:
+        request, step, traffic = self.request, self.request.timer.end_step(), self._traffic()
+        step.traffic, request.traffic = Traffic(*map(sub, traffic, request.traffic)), traffic
+        has_own_guidance = step.branches is None and request.run and request.run.passes_of(step) > 1
+        if has_own_guidance and self.settings.lockstep is not False:
+            self._mention_own_guidance()
+        return step
+
+    def _note_conditions(self, run: ComponentRun, step: Step) -> None:
+        """Only a step that ran every block under a settled plan and options informs the search."""
+        run.full_calls = run.full_calls or step.block_calls
+        is_settled = run.steps_under_plan and not (run.is_probing or self.request.at_minimum)
+        is_usual = step.block_calls == run.full_calls and run.trials.options == run.trials.best
+        if is_settled and is_usual:
+            step.conditions = Conditions(run.search, run.plan, run.passes_of(step))
+        run.steps_under_plan += 1
 
     def _mention_own_guidance(self) -> None:
-        if self.settings.lockstep is not False and not self._mentioned_own_guidance:
+        if not self._mentioned_own_guidance:
             self._mentioned_own_guidance = True
             logger.warning(
                 "ChunkFlow fetches each block for each pass of a step: this pipeline has a "
                 "guidance loop of its own, which lockstep does not cover."
             )
 
-    def _steer(self) -> None:
-        choices = self._pilot.choices
-        self._link.gate = self._gate if choices.yielding else None
-        self._link.chunk_bytes = choices.chunk_bytes
+    # Requests and the stages outside denoising
+
+    def _new_request(self, size: RequestSize, *, is_measured: bool) -> RequestState:
+        timer, traffic = StepTimer(self.device, self.trace), self._traffic()
+        peaks = StagePeaks(self.device, self._peaks, is_on=is_measured)
+        return RequestState(size, timer, peaks, traffic, traffic)
+
+    def _begin(self, request: RequestState) -> None:
+        self._close_run()
+        self.request = request
+        self._make_room(request.first_stage)
+
+    def _make_room(self, stage: StageKey, just_ran: ComponentRun | None = None) -> None:
+        request = self.request
+        request.idle_reach[stage] = self.memory.reach_bytes()
+        room = self.planner.idle_room(request, stage)
+        self.memory.shrink(room, just_ran=just_ran.group if just_ran else None)
+        request.had_residents |= self.fetcher.residents.nbytes > 0
+        request.peaks.begin(stage)
+
+    def _idle_room(self) -> int:
+        request = self.request
+        return min((self.planner.idle_room(request, s) for s in request.idle_reach), default=0)
+
+    def _preload(self) -> None:
+        request, planner, plans = self.request, self.planner, []
+        for run in request.first_runs():
+            plan = planner.next_plan(request, run)
+            plans.append((run.group, plan, planner.room_beside(request, run, plan)))
+        self.memory.preload(plans, self._idle_room())
+
+    def _traffic(self) -> Traffic:
+        stream = self.copy_stream
+        return Traffic(self.fetcher.used_bytes, stream.sent_bytes, stream.gathered_bytes)

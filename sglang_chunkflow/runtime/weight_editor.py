@@ -12,13 +12,14 @@ from sglang_chunkflow.store.binding import bind, unbind
 from sglang_chunkflow.store.host_block import Value
 from sglang_chunkflow.store.stored_bundle import StoredBundle
 
-_PLACE = "_chunkflow_place"
+_HANDLE = "_chunkflow_handle"
 
 
 class WeightEditor:
-    """Writes wait until `commit`, or until another block is written, so a block is packed once.
+    """The way to one model's weights outside its blocks' calls.
 
-    The device holds one block's new values at most. `make_room` frees it for them.
+    Writes wait until `commit`, or until another block is written, so a block is packed once. The
+    device holds one block's new values at most. `make_room` frees all else that it holds.
     """
 
     def __init__(self, model: StreamedModel, device: Device, make_room: Callable[[], None]) -> None:
@@ -28,10 +29,14 @@ class WeightEditor:
         self._device, self._make_room = device, make_room
         self._waiting: dict[int, dict[str, Value]] = {}
         self._filling: int | None = None
-        self._draft = ScratchBuffer()
+        self._scratch = ScratchBuffer()
         for number, block in enumerate(model.blocks):
             for weight in block.weights:
-                vars(weight.parameter)[_PLACE] = WeightHandle(self, number, weight.name)
+                vars(weight.parameter)[_HANDLE] = WeightHandle(self, number, weight.name)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def read(self, block: int, name: str) -> torch.Tensor:
         """A copy on the device."""
@@ -72,11 +77,10 @@ class WeightEditor:
         """What fails here goes on waiting, so that no run can start without it."""
         for block in list(self._waiting):
             self._commit(block)
-        self._draft.free()
+        self._scratch.free()
 
     def update(self, by_block: Mapping[int, Mapping[str, torch.Tensor]]) -> None:
         """At once, for values that the caller keeps."""
-        self._make_room()
         self.commit()
         self._update(by_block)
 
@@ -102,13 +106,15 @@ class WeightEditor:
         self.is_loaded = False
 
     def _update(self, by_block: Mapping[int, Mapping[str, torch.Tensor]]) -> None:
-        draft = ScratchBuffer()
+        self._make_room()
+        scratch = ScratchBuffer()
         for block, values in by_block.items():
-            self.model.update(block, values, draft)
+            self.model.update(block, values, scratch)
 
     def _commit(self, block: int) -> None:
         if block in self._waiting:
-            self.model.update(block, self._waiting[block], self._draft)
+            self._make_room()
+            self.model.update(block, self._waiting[block], self._scratch)
             del self._waiting[block]
         if block == self._filling:
             self._filling = None
@@ -140,4 +146,4 @@ class WeightHandle:
 
 
 def handle_of(parameter: object) -> WeightHandle | None:
-    return getattr(parameter, _PLACE, None)
+    return getattr(parameter, _HANDLE, None)

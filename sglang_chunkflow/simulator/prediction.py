@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.planning.budget import activation_bytes
+from sglang_chunkflow.planning import budget
 from sglang_chunkflow.planning.residency import Plan, fit_plan, plan_share
 from sglang_chunkflow.planning.trials import SMALL_CHUNK_BYTES
 from sglang_chunkflow.settings import Settings
@@ -41,28 +41,30 @@ def _edge(is_low: Callable[[float], bool], high: float = 1) -> tuple[float, floa
 
 
 class Predictor:
+    """The server's choices for one scenario, made by its rules and timed by the simulator."""
+
     def __init__(self, scenario: Scenario, settings: Settings) -> None:
         self.scenario, self.settings = scenario, settings
         dit, branches = scenario.dit, scenario.rank_branches
         # What the plan cannot use.
         self.held_bytes = dit.fixed_bytes + scenario.exchange_cache_bytes
         free = scenario.hardware.memory_bytes - self.held_bytes
-        cap = free if settings.memory is None else settings.memory - self.held_bytes
-        self._most = min(free, cap)
+        room = settings, self.held_bytes, free
+        self._most = budget.spare_room(*room, 0)
         self._cache_bytes = 0 if settings.text_cache is False else scenario.cache_bytes
-        self.packs = settings.pack is not False
-        self._blocks = block_sizes(dit, packed=self.packs)
-        if settings.pack is None and self._least_bytes() > self._most:
-            self.packs, self._blocks = False, block_sizes(dit, packed=False)
+        packed = block_sizes(dit, packed=True)
+        self.packs = settings.pack is not False and not budget.gives_up_packing(*room, packed)
+        self._blocks = packed if self.packs else block_sizes(dit, packed=False)
 
-        asked = plan_share(self._blocks, settings.resident or 0).device_bytes
-        has_room = asked + activation_bytes(scenario.hidden_bytes, branches) <= free
-        wanted = has_room if settings.lockstep is None else settings.lockstep
-        self._lockstep = branches > 1 and wanted
-        self.activations = activation_bytes(scenario.hidden_bytes, branches if wanted else 1)
-        self._room = min(self._most, free - self.activations)
-        # As in the server, the estimate of activations never costs what the user asked for.
-        self.budget = min(self._most, max(free - self.activations, asked))
+        together = budget.activation_bytes(scenario.hidden_bytes, branches)
+        has_room = budget.has_room_to_share(settings, self._blocks, free, together)
+        self._lockstep = branches > 1 and settings.lockstep is not False and has_room
+        in_turn = budget.activation_bytes(scenario.hidden_bytes, 1)
+        self.activations = together if self._lockstep else in_turn
+        self._room = budget.spare_room(*room, self.activations)
+        self.budget = budget.block_budget(
+            settings, self._blocks, self.held_bytes, free, self.activations
+        )
         self.shards = bool(settings.shard) and scenario.split.sequence > 1
 
     def _least_bytes(self) -> int:

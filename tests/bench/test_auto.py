@@ -55,11 +55,11 @@ def test_a_residency_set_by_hand_holds_for_one_request(worker):
     model, _ = rank.pair()
     chosen = resident_bytes(rank, model)
     assert expected[0.0] < expected[0.4] < chosen
-    runs = [sizer.runs for sizer in rank.streamer._allotment._sizers.values()]
+    runs = [search.runs for search in rank.streamer.planner.searches.values()]
     for share, nbytes in expected.items():
         with hand_set.residency(rank.streamer, share):
             assert resident_bytes(rank, model) == nbytes
-    assert [sizer.runs for sizer in rank.streamer._allotment._sizers.values()] == runs == [1]
+    assert [search.runs for search in rank.streamer.planner.searches.values()] == runs == [1]
     assert resident_bytes(rank, model) == chosen
 
 

@@ -10,8 +10,8 @@ from support import toy
 
 from sglang_chunkflow.device.cpu import CpuDevice, CpuStream
 from sglang_chunkflow.fetch.copy_stream import CopyStream
+from sglang_chunkflow.fetch.fetcher import Fetcher
 from sglang_chunkflow.fetch.gate import Gate
-from sglang_chunkflow.fetch.model import StreamedModel
 from sglang_chunkflow.planning.residency import plan_share, smallest_plan
 
 SEEDS = range(60)
@@ -47,14 +47,18 @@ def wrong_reads(device, seed, gated=False, pack=False):
     gate = Gate(device) if gated else None
     link = CopyStream(device, gate, chunk_bytes=rng.choice([None, 1000, 4096]))
     blocks = [toy.host(block, device, pack=pack, cacheable=["w0"]) for block in parameters]
-    model = StreamedModel(link, blocks)
+    fetcher, cut = Fetcher(link), rng.randrange(len(blocks))
+    model = fetcher.add(blocks[: cut or None])
+    if cut:
+        model.group.join(fetcher.add(blocks[cut:]).group)
+    group, residents = model.group, fetcher.residents
     model.cache.is_full = lambda _: rng.random() < 0.5  # Often a wrong guess.
     expected, seen, plan = [], [], None
     with toy.queued_compute(device), torch.inference_mode():
         for _ in range(4):
             if plan is None or rng.random() < 0.5:
-                plan = random_plan(rng, model.sizes)
-            model.open(plan)
+                plan = random_plan(rng, group.sizes)
+            fetcher.open(group, plan)
             for block in block_order(rng, len(parameters)):
                 for branch in range(rng.choice([1, 1, 2])):
                     skip_cached = rng.random() < 0.5
@@ -62,18 +66,19 @@ def wrong_reads(device, seed, gated=False, pack=False):
                         name for name in parameters[block] if not (skip_cached and name == "w0")
                     ]
                     toy.dawdle(device, link.stream, rng.choice([0, 0, 0.5]))
-                    model.enter(block, skip_cached=skip_cached, shared=branch > 0)
+                    fetcher.enter(block, skip_cached=skip_cached, shared=branch > 0)
                     toy.dawdle(device, device.current_stream(), rng.choice([0, 0, 0.5]))
                     with gate.pause() if gate else nullcontext():
                         toy.read_late(device, [parameters[block][name] for name in names], seen)
                     expected.append([truth[block][name] for name in names])
-                model.leave(block)
+                fetcher.leave(block)
                 if rng.random() < 0.05:
-                    model.switch(random_plan(rng, model.sizes))
-            model.shrink_residents(rng.choice([0, 2**40, rng.randint(0, model.resident_bytes)]))
+                    fetcher.switch(random_plan(rng, group.sizes))
+            fetcher.close()
+            residents.shrink(group, rng.choice([0, 2**40, rng.randint(0, residents.nbytes)]))
             if rng.random() < 0.3:
-                plan = random_plan(rng, model.sizes)
-                model.preload_residents(plan, load=rng.random() < 0.7)
+                plan = random_plan(rng, group.sizes)
+                (fetcher.preload if rng.random() < 0.7 else residents.trim_to)(group, plan)
     toy.synchronize(device)
     return sum(
         not torch.equal(ours.cpu(), right)

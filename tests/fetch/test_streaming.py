@@ -57,13 +57,12 @@ def test_fused_weights_stay_adjacent(share):
             }
         )
     model = streamer.add([toy.host(block, streamer.device) for block in blocks], 0)
-    streamer.open(model, 0)
     for index in [*range(5)] * 2:
-        model.enter(index)
+        streamer.enter(model, index)
         for kind in "wb":
             q, k, v = (blocks[index][f"{kind}{i}"] for i in range(3))
             assert k.data_ptr() - q.data_ptr() == v.data_ptr() - k.data_ptr() == q.nbytes
-        model.leave(index)
+        streamer.leave(model, index)
 
 
 def test_slices_of_a_mapped_checkpoint_are_not_one_bundle():
@@ -75,32 +74,31 @@ def test_slices_of_a_mapped_checkpoint_are_not_one_bundle():
 def test_next_block_is_always_under_way_across_lists_and_steps():
     streamer, sizes = streamer_with(resident=0), [12 * KIB] * 3 + [5 * KIB] * 7
     model, _ = add_model(streamer, sizes)
-    streamer.open(model, 0)
     for block in [*range(10)] * 3:
-        model.enter(block)
-        assert streamer._link.sent_bytes >= model.used_bytes + sizes[(block + 1) % 10]
-        model.leave(block)
-    assert model.on_demand_loads == 0
+        streamer.enter(model, block)
+        assert (
+            streamer.copy_stream.sent_bytes >= streamer.fetcher.used_bytes + sizes[(block + 1) % 10]
+        )
+        streamer.leave(model, block)
+    assert streamer.fetcher.on_demand_loads == 0
     assert report(streamer).buffer_bytes == 24 * KIB
 
 
 def test_another_block_order_is_learnt():
     streamer = streamer_with(resident=0)
     model, _ = add_model(streamer, [KIB] * 6)
-    streamer.open(model, 0)
-    run(model, [3, 1, 5, 4, 0] * 2)
-    misses = model.on_demand_loads
-    run(model, [3, 1, 5, 4, 0] * 3)
-    assert model.on_demand_loads == misses > 0
+    run(streamer, model, [3, 1, 5, 4, 0] * 2)
+    misses = streamer.fetcher.on_demand_loads
+    run(streamer, model, [3, 1, 5, 4, 0] * 3)
+    assert streamer.fetcher.on_demand_loads == misses > 0
 
 
 def test_nested_block_call_is_an_error():
     streamer = streamer_with(resident=0)
     model, _ = add_model(streamer, [KIB] * 2)
-    streamer.open(model, 0)
-    model.enter(0)
+    streamer.enter(model, 0)
     with pytest.raises(RuntimeError, match="nested blocks"):
-        model.enter(1)
+        streamer.enter(model, 1)
 
 
 def test_share_that_cannot_fit_the_device_is_refused():
@@ -117,8 +115,7 @@ def test_auto_gives_up_packing_only_for_a_cap_that_needs_it(memory, packed):
     streamer = streamer_with(memory=memory)
     model = add_packed_model(streamer, 64 * KIB)
     streamer.prepare()
-    streamer.open(model, 0)
-    run(model, range(8))
+    run(streamer, model, range(8))
     stats = report(streamer)
     assert stats.packed == packed and stats.weight_bytes <= memory
 
@@ -152,11 +149,10 @@ def test_allocator_never_holds_more_than_the_cap(cap, pack):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    streamer.open(model, 0)
     for _ in range(2):  # After the first step, `auto` fills the cap.
-        run(model, range(8))
+        run(streamer, model, range(8))
         streamer.end_step()
-    model.close(keep_residents=False)
+    streamer.free_device()
     after = torch.cuda.memory_stats()
     assert report(streamer).weight_bytes <= after["requested_bytes.all.peak"] - before <= cap
     assert report(streamer).weight_bytes > 0.8 * min(cap, 128 * MIB) or cap <= 32 * MIB

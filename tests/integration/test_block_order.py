@@ -9,7 +9,7 @@ from support.workers import WIDTH, Block, each_setting
 from torch import nn
 
 from sglang_chunkflow.fetch.copy_stream import CopyStream
-from sglang_chunkflow.fetch.model import StreamedModel
+from sglang_chunkflow.fetch.fetcher import Fetcher
 from sglang_chunkflow.planning.residency import plan_share
 
 ALL = [*range(8)]
@@ -62,7 +62,7 @@ def cost_of_stock(model, block_bytes):
 
 
 def cost_of_ours(rank):
-    return lambda: (rank.streamer._link.sent_bytes, rank.streamer.models[0].on_demand_loads)
+    return lambda: (rank.streamer.copy_stream.sent_bytes, rank.streamer.fetcher.on_demand_loads)
 
 
 def costs(rank, model, count, run):
@@ -109,14 +109,15 @@ def test_a_repeated_block_outlasts_its_readers_on_any_stream(make_device, pack):
         weights = [toy.parameter(torch.randn(80, 90).bfloat16()) for _ in range(3)]
         truth = [toy.raw(weight).clone() for weight in weights]
         blocks = [toy.host({"w": weight}, device, pack=pack) for weight in weights]
-        model = StreamedModel(CopyStream(device, None, None), blocks)
-        model.open(plan_share(model.sizes, 0))
+        fetcher = Fetcher(CopyStream(device, None, None))
+        group = fetcher.add(blocks).group
+        fetcher.open(group, plan_share(group.sizes, 0))
         streams, order, seen = [device.new_stream() for _ in range(2)], [0, 0, 1, 1, 2] * 4, []
         for block in order:
             seen.append([])
             with device.on_stream(rng.choice(streams)):
-                model.enter(block)
+                fetcher.enter(block)
                 toy.read_late(device, [weights[block]], seen[-1])
-                model.leave(block)
+                fetcher.leave(block)
         toy.synchronize(device)
         assert all(torch.equal(r[0][0].cpu(), truth[b]) for r, b in zip(seen, order, strict=True))

@@ -27,10 +27,12 @@ def gate(monkeypatch):
         server_args, SimpleNamespace(settings=Settings(yielding=True), measured=False)
     )
     rank.device = CpuDevice()
-    model = rank.streamer.add([toy.host({"w": toy.parameter(torch.ones(8))}, rank.device)], 0)
-    rank.streamer.open(model, 0)
+    model = rank.start_streaming().add(
+        [toy.host({"w": toy.parameter(torch.ones(8))}, rank.device)], 0
+    )
+    rank.streamer.enter(model, 0)
     monkeypatch.setattr(ranks, "_current", rank)
-    gate, shut = rank.streamer._gate, []
+    gate, shut = rank.streamer.gate, []
 
     def transport(*args, **kwargs):
         shut.append(bool(gate._words[1]))
@@ -175,4 +177,4 @@ def test_auto_yields_only_for_traffic_on_the_host_link(monkeypatch, gpus, nodes,
     )
     rank = ranks.Worker(server_args, SimpleNamespace(settings=Settings()))
     rank.device = CpuDevice()
-    assert (rank.streamer._gate is not None) == yields
+    assert (rank.start_streaming().gate is not None) == yields

@@ -10,8 +10,7 @@ from support.releases import only_on
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.exchange.transport import Transport
 from sglang_chunkflow.exchange_settings import ExchangeSettings
-from sglang_chunkflow.integration.ulysses import flux, hooks
-from sglang_chunkflow.integration.ulysses import state as session
+from sglang_chunkflow.integration.ulysses import flux, hooks, state
 
 
 @pytest.fixture
@@ -19,11 +18,12 @@ def use(monkeypatch):
     def start(strategy, groups=None):
         rank = SimpleNamespace(device=CpuDevice(), streamer=None, collective=None)
         settings, transport = ExchangeSettings((strategy,)), Transport(None, 0, 4, groups)
-        started = session.ExchangeState(rank, settings, transport, {}, None)
-        monkeypatch.setattr(session, "_current", started)
+        started = state.ExchangeState(rank, settings, transport, {}, None)
+        worker.exchange = started
         return started
 
-    monkeypatch.setattr(session, "_current", None)
+    worker = SimpleNamespace(exchange=None)
+    monkeypatch.setattr(state, "current_worker", lambda: worker)
     return start
 
 
@@ -86,7 +86,7 @@ def test_flux_keeps_fused_projections_whole_and_sends_their_v(
     text, image = torch.arange(7.0).view(1, 7, 1).split([3, 4], dim=1)
     text = text if has_text else None
     send = use("v-first").send_early = mock.Mock()
-    session.say_unsplit.cache_clear()
+    state.say_unsplit.cache_clear()
     projected = flux.attend(forward, **arguments)
     torch.testing.assert_close(projected, get_qkv_projections(attn, image, text), rtol=0, atol=0)
     ((layer, value),) = (call.args for call in send.call_args_list)

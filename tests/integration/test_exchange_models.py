@@ -20,9 +20,9 @@ from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.exchange_settings import ExchangeSettings
 from sglang_chunkflow.integration import cpu_host, plugin, targets, versions
 from sglang_chunkflow.integration.ulysses import families, reservation, setup
-from sglang_chunkflow.integration.ulysses.state import current_session, set_current_session
 from sglang_chunkflow.integration.worker import Worker, set_current_worker
 from sglang_chunkflow.runtime.lockstep import Lockstep
+from sglang_chunkflow.runtime.request import RequestSize
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.stats import RankStats
 
@@ -77,12 +77,12 @@ class Model:
         return dit
 
     def use(self, *strategies, **settings):
-        set_current_session(None)
+        self.rank.exchange = None
         if strategies:
             setup.start(
                 self.rank, ExchangeSettings(strategies, **settings), {"transformer": self.dit}
             )
-        return current_session()
+        return self.rank.exchange
 
     def run(self, text_length, step=0, negative=False, other_length=None):
         """`other_length` is what the request says of the other guidance branch's text."""
@@ -138,11 +138,11 @@ def test_exact_exchanges_keep_the_bits(ranks, family, size):
         stock = [model.run(length) for length in lengths]
         assert all(output.isfinite().all() for output in stock)
         for strategies in (["v-first"], ["topology"], ["v-first", "topology", "v-major"]):
-            session = model.use(*strategies, groups=2 if "topology" in strategies else None)
+            state = model.use(*strategies, groups=2 if "topology" in strategies else None)
             for length, expected in zip(lengths, stock, strict=True):
-                with session.request():
+                with state.request():
                     assert torch.equal(model.run(length), expected), (strategies, length)
-                stats = session.report()
+                stats = state.report()
                 assert (stats.early_sends >= 2) == ("v-first" in strategies)
                 assert (stats.two_phase_exchanges >= 4) == ("topology" in strategies and size == 4)
 
@@ -157,9 +157,9 @@ def test_v_first_fuses_wans_projections_only_where_sglang_would(ranks):
         for quality in ("exact", "lossless"):
             model.asked["quality"], separate[:] = quality, []
             model.use()
-            stock, session = model.run(8), model.use("v-first")
+            stock, state = model.run(8), model.use("v-first")
             assert torch.equal(model.run(8), stock)
-            stats = session.report()
+            stats = state.report()
             found[quality] = len(separate), len(stats.gemm_splits), stats.early_sends
         return found
 
@@ -178,12 +178,12 @@ def test_fp8_exchanges_are_refused_only_where_a_strategy_replaces_them(ranks, fa
         length = TEXT_LENGTHS[family][-1]
         stock = model.run(length)
         for strategy in ("v-first", "v-major"):
-            session = model.use(strategy)
+            state = model.use(strategy)
             model.asked["ulysses_comm_quantization"] = "fp8"
-            with pytest.raises(ChunkFlowError, match="ulysses_comm_quant"), session.request():
+            with pytest.raises(ChunkFlowError, match="ulysses_comm_quant"), state.request():
                 model.run(length)
             del model.asked["ulysses_comm_quantization"]
-            with session.request():
+            with state.request():
                 assert torch.equal(model.run(length), stock)
         model.asked["ulysses_comm_quantization"] = "fp8"
         # Its kernels need a GPU, so SGLang gets only as far as asking whether they apply.
@@ -207,18 +207,18 @@ def test_v_major_thins_every_path_and_keeps_branches_apart(ranks, family):
             model.use()
             exact = [model.run(length, step) for step in range(2)]
             for strategies in (["v-major"], ["v-first", "v-major"]):
-                session = model.use(*strategies, skip=(0.5, 0.5))
-                with session.request():
+                state = model.use(*strategies, skip=(0.5, 0.5))
+                with state.request():
                     alone = [model.run(length, step) for step in range(2)]
                 assert list(map(torch.equal, alone, exact)) == [True, False]
                 assert alone[1].isfinite().all()
-                assert 0.7 < session.report().sent_bytes / session.report().full_bytes < 0.85
-                with session.request():
+                assert 0.7 < state.report().sent_bytes / state.report().full_bytes < 0.85
+                with state.request():
                     both = [model.run(length, s, n) for s in range(2) for n in (True, False)]
                 assert torch.equal(both[3], alone[1])
-                (reserved,), held = streamer.reserve.call_args.args, session.report().cache_bytes
+                (reserved,), held = streamer.reserve.call_args.args, state.report().cache_bytes
                 assert held <= reserved <= held * (1.1 if (family, length) == ("hunyuan", 7) else 1)
-        session = model.use("v-major", skip=(0, 0))
+        state = model.use("v-major", skip=(0, 0))
         assert all(torch.equal(model.run(length, step), exact[step]) for step in range(2))
 
     ranks(family, 2, work)
@@ -227,10 +227,10 @@ def test_v_major_thins_every_path_and_keeps_branches_apart(ranks, family):
 @pytest.mark.parametrize("family", DITS)
 def test_v_major_hands_its_caches_only_to_backends_that_never_write(ranks, family):
     def work(model):
-        session, given_cache = model.use("v-major", skip=(0.5, 0.5)), []
+        state, given_cache = model.use("v-major", skip=(0.5, 0.5)), []
 
         def attend(original, layer, *args, **kwargs):
-            output, caches = original(*args, **kwargs), session.exchanger._caches.values()
+            output, caches = original(*args, **kwargs), state.exchanger._caches.values()
             kept = {tensor.data_ptr() for cache in caches for tensor in cache.received}
             given_cache.extend(tensor.data_ptr() in kept for tensor in args[:3])
             for tensor in args[:3] if layer.backend.name == "SAGE_ATTN_3" else ():
@@ -240,7 +240,7 @@ def test_v_major_hands_its_caches_only_to_backends_that_never_write(ranks, famil
         def serve(backend, length):
             for layer in layers:
                 layer.backend = type(layer.backend)[backend]
-            with session.request():
+            with state.request():
                 return torch.stack([model.run(length, step) for step in range(3)])
 
         for layer in (layers := families.attention_layers(model.dit)):
@@ -265,7 +265,7 @@ def stream(model, **settings):
     streamer, opened = model.rank.streamer, []
     streamer.prepare()
     open_run = streamer.open
-    streamer.open = lambda *args: opened.append(streamer.reserved_bytes) or open_run(*args)
+    streamer.open = lambda *args: opened.append(streamer.planner.reserved_bytes) or open_run(*args)
     return streamer, opened
 
 
@@ -288,25 +288,25 @@ def test_v_major_plans_once_for_prompts_of_unequal_length(ranks, lockstep):
         return positive, partial(model.run, second, step, negative=True, other_length=first)
 
     def work(model):
-        session, expected = model.use("v-major", skip=(0.5, 0.5)), []
+        state, expected = model.use("v-major", skip=(0.5, 0.5)), []
         for lengths in requests:
-            with session.request():
+            with state.request():
                 expected.append([run() for s in range(3) for run in branches(model, s, *lengths)])
         cap = sum(parameter.nbytes for parameter in model.dit.parameters())
         streamer, opened = stream(model, memory=cap, lockstep=lockstep)
-        session, found = model.use("v-major", skip=(0.5, 0.5)), []
+        state, found = model.use("v-major", skip=(0.5, 0.5)), []
 
         def check_caches(*_):
-            held = sum(cache.nbytes for cache in session.exchanger._caches.values())
-            assert held <= streamer.reserved_bytes
-            assert held + streamer.fixed_bytes + streamer.plan.device_bytes <= cap
+            held = sum(cache.nbytes for cache in state.exchanger._caches.values())
+            assert held <= streamer.planner.reserved_bytes
+            assert held + streamer.planner.fixed_bytes + streamer.plan.device_bytes <= cap
 
         for block in families.blocks_of(model.dit):
             block.register_forward_hook(check_caches)
         for lengths, wanted in zip(requests, expected, strict=True):
             outputs, opened[:] = [], []
-            with session.request():
-                streamer.begin_request(1)
+            with state.request():
+                streamer.begin_request(RequestSize(1))
                 for step in range(3):
                     runs = branches(model, step, *lengths)
                     turns = Lockstep(streamer.device, own_forward_context) if lockstep else None
@@ -331,10 +331,10 @@ def test_second_expert_frees_the_caches_of_the_first(ranks):
     def work(model):
         experts = {"transformer": model.dit, "transformer_2": model.new_dit()}
         setup.start(model.rank, ExchangeSettings(("v-major",)), experts)
-        with current_session().request():
+        with model.rank.exchange.request():
             for step, model.dit in enumerate(experts.values()):
                 model.run(8, step)
-        return current_session().report().cache_bytes
+        return model.rank.exchange.report().cache_bytes
 
     # Four tensors, two blocks and two outputs, of 6 tokens and 512 channels.
     assert ranks("wan", 2, work) == [4 * 2 * 2 * 6 * 512 * 2] * 2
@@ -355,9 +355,9 @@ def test_v_first_applies_an_unmerged_lora(ranks, family, names):
                 down, up = torch.randn(2, inputs) / 10, torch.randn(outputs, 2) / 10
                 wrapped.set_lora_weights(down.bfloat16(), up.bfloat16(), merge_weights=False)
                 replace_submodule(model.dit, name, wrapped)
-        stock, session = model.run(7), model.use("v-first")
+        stock, state = model.run(7), model.use("v-first")
         assert torch.equal(model.run(7), stock) and not torch.equal(stock, plain)
-        assert session.report().early_sends >= 2
+        assert state.report().early_sends >= 2
 
     ranks(family, 2, work)
 

@@ -47,7 +47,7 @@ def test_relay_never_refills_a_half_that_is_being_sent(make_device, seed):
 def test_pinned_weights_take_no_relay(worker, caplog):
     rank = worker(resident=0.0)
     rank.assert_serves(*rank.pair())
-    assert not isinstance(rank.streamer._link.stream, relay.Relay) and not warnings(caplog)
+    assert not isinstance(rank.streamer.copy_stream.stream, relay.Relay) and not warnings(caplog)
 
 
 @each_setting

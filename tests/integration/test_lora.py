@@ -124,7 +124,7 @@ def test_adapter_changed_between_two_passes_of_a_request(pair, files):
     made = pair({"resident": 0.4})
     model, reference = made.ours.modules["transformer"], made.theirs.modules["transformer"]
     before = made.rank.plain(model)
-    assert made.rank.streamer.models[0].is_open
+    assert made.rank.streamer.request.run
     for pipeline in (made.ours, made.theirs):
         pipeline.set_lora("whole", files["whole"])
     after = made.rank.plain(model)
@@ -188,7 +188,7 @@ def test_adapters_for_one_request(pair, files, resident):
     assert len({output for output, _ in seen.values()}) == 4
     assert [variant for _, variant in seen.values()] == [0, 21, 7, 21]
     using()(made.ours)
-    assert (streamed.variant, streamed.resident_bytes > 0) == (0, resident > 0)
+    assert (streamed.variant, made.rank.streamer.fetcher.residents.nbytes > 0) == (0, resident > 0)
     assert made.both(using()) == seen[()][0]
 
 
@@ -270,9 +270,9 @@ def test_auto_has_a_dynamic_adapter_measured_afresh(pair, files):
 
     def after(*call):
         """What the request kept resident in its first step."""
-        kept, streamed = [], made.rank.streamer.models[0]
+        kept, residents = [], made.rank.streamer.fetcher.residents
         block = made.ours.modules["transformer"].b[2]
-        handle = block.register_forward_hook(lambda *_: kept.append(streamed.resident_bytes))
+        handle = block.register_forward_hook(lambda *_: kept.append(residents.nbytes))
         made.both(*call)
         handle.remove()
         return kept[0]

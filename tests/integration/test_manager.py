@@ -35,7 +35,7 @@ def test_lists_share_one_schedule(offload):
         assert torch.equal(model(x), reference(x))
     first, second = model.layerwise_offload_managers
     assert first._hooks is second._hooks
-    assert first._hooks.model.on_demand_loads == 0
+    assert first._streamer.fetcher.on_demand_loads == 0
 
 
 def test_encoders_keep_the_stock_manager(offload):

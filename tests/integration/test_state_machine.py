@@ -61,12 +61,13 @@ class Life:
                 each.set_lora(name, self.adapters[name], self.name, strength, merge_mode=mode)
 
     def change_plan_between_blocks(self):
-        streamed = self.rank.streamer.models[NAMES.index(self.name)]
+        streamer = self.rank.streamer
+        streamed = streamer.models[NAMES.index(self.name)]
         plan = plan_share(streamed.sizes, self.rng.random(), self.rng.random() < 0.5)
 
         def switch(*_):
-            if streamed.is_open:
-                streamed.switch(plan)
+            if run := streamer.request.run:
+                run.plan = streamer.memory.move(run, plan, plan, 0)
 
         with hooked(self.model.head.register_forward_pre_hook(switch)):
             self.rank.assert_serves(self.model, self.reference)

@@ -27,10 +27,10 @@ def test_the_gate_opens_copies_drain_and_the_next_request_is_right(worker, setti
         with pytest.raises(error, match="injected"):
             rank.request(model)
         streamer.device.current_stream().synchronize()
-        assert not getattr(streamer._link.stream, "queue", ())
+        assert not getattr(streamer.copy_stream.stream, "queue", ())
         toy.synchronize(streamer.device)
         stats = rank.stats()
-        assert not streamer._gate._words.any() and stats.pauses > calls
+        assert not streamer.gate._words.any() and stats.pauses > calls
         assert stats.idle_bytes <= stats.fixed_bytes + stats.resident_bytes
         if error is torch.OutOfMemoryError:
             assert stats.idle_bytes == stats.fixed_bytes

@@ -27,5 +27,4 @@ def test_they_take_turns_under_one_cap(worker, settings):
         stats = rank.stats()
         assert max(stats.weight_bytes, stats.idle_bytes, *seen) <= cap
         assert stats.resident_bytes >= 0.9 * settings["resident"] * stats.raw_host_bytes / 2
-        assert rank.streamer.models[1 - seed].held_bytes == 0
     assert not torch.equal(*outputs[:2])

@@ -95,9 +95,9 @@ def test_offload_turned_off_and_on(worker, settings):
     assert not any(map(is_placeholder, model.parameters()))
     q, k = model.b[1].q.weight, model.b[1].k.weight
     assert k.data_ptr() == q.data_ptr() + q.nbytes
-    sent = rank.streamer._link.sent_bytes
+    sent = rank.streamer.copy_stream.sent_bytes
     rank.assert_serves(model, reference)
-    assert rank.streamer._link.sent_bytes == sent
+    assert rank.streamer.copy_stream.sent_bytes == sent
     update({"b.1.k.weight": -k}, model, reference)
     second = rank.assert_serves(model, reference)
     for _ in range(2):
@@ -148,12 +148,12 @@ def test_auto_times_a_model_afresh_only_if_its_size_has_really_changed(worker):
     rank = worker(pack=True)
     model, reference = rank.pair()
 
-    def sizer():
+    def search():
         rank.assert_serves(model, reference)
-        return rank.streamer._steward._turns[0].sizer
+        return rank.streamer.request.runs[0].search
 
-    first, weights = sizer(), dict(reference.named_parameters())
+    first, weights = search(), dict(reference.named_parameters())
     update({"a.0.up.weight": 1.1 * weights["a.0.up.weight"]}, model, reference)
-    assert sizer() is first
+    assert search() is first
     update({name: scattered(weight) for name, weight in weights.items()}, model, reference)
-    assert sizer() is not first
+    assert search() is not first

@@ -25,15 +25,14 @@ def test_cancelled_requests_size_the_residents_as_finished_ones_do(monkeypatch, 
 
     streamer, model = clocked(monkeypatch)
     first, device = serve(streamer, model, 4, block_ms=1.5), streamer.device
-    rank = SimpleNamespace(streamer=streamer, peaks=Peaks(device), meter=None)
+    rank = SimpleNamespace(streamer=streamer, peaks=Peaks(device), meter=None, exchange=None)
     monkeypatch.setattr(lifecycle, "current_worker", lambda: rank)
+    monkeypatch.setattr(lifecycle, "publish", lambda *_: None)
 
     def forward(*_, **__):
         device.in_step = True
-        for step in range(4):
+        for _ in range(4):
             streamer.begin_step()
-            if step == 0:
-                streamer.open(model, 1)
             for block in range(len(model.blocks)):
                 streamer.enter(model, block)
                 device.spend(1.5)
@@ -46,7 +45,9 @@ def test_cancelled_requests_size_the_residents_as_finished_ones_do(monkeypatch, 
         return OutputBatch(error=str(error), cancelled=True)
 
     sides = dict.fromkeys(("width", "height", "num_frames", "num_outputs_per_prompt"), 1)
-    request = SimpleNamespace(is_warmup=False, extra={}, prompt="a", **sides)
+    request = SimpleNamespace(
+        is_warmup=False, extra={}, prompt="a", image_path=None, video_path=None, **sides
+    )
     for _ in range(7):
         with suppress(RequestCancelledError):
             lifecycle.run_request(forward, None, request, log_reqs=[request])

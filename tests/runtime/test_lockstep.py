@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import toy
+from support.streamers import hidden
 
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.errors import ChunkFlowError
@@ -46,9 +47,7 @@ class Toy:
         for block in order:
             main, text = self.parameters[block].values()
             cached = LazyKV(self.model.cache, name, block, lambda text=text: (text[0].clone(),))
-            if not self.model.is_open:
-                self.streamer.open(self.model, 0)
-            self.streamer.enter(self.model, block, skip_cached=cached.is_ready, input_bytes=100)
+            self.streamer.enter(self.model, block, hidden(100), skip_cached=cached.is_ready)
             try:
                 self.calls.append((name, block))
                 inside(block)
@@ -189,7 +188,7 @@ def test_weights_behind_a_full_cache_are_not_sent(make_device, pack, lockstep):
         assert 0.68 < ratio < 0.76 if pack else ratio == 1
         assert steady.weight_bytes == steady.buffer_bytes + 2 * BLOCKS * 128
         assert steady.on_demand_loads == 0
-        model.streamer.close(model.model)
+        model.streamer.release(model.model)
 
 
 def test_inputs_that_keep_changing_neither_grow_the_cache_nor_stall_the_link():

@@ -1,107 +1,16 @@
 """When residents come and go, on a made-up card that runs out of memory as a real one does."""
 
 import random
-import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 from support import toy
-from support.streamers import add_model, report, run
+from support.card import BLOCK_BYTES, MODEL_BYTES, Card, Server, toy_margins  # noqa: F401
 
-from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.device.peaks import Peaks
 from sglang_chunkflow.fetch.residents import SLABS
-from sglang_chunkflow.integration import lifecycle
-from sglang_chunkflow.planning import budget
-from sglang_chunkflow.runtime.streamer import Streamer
-from sglang_chunkflow.settings import Settings
+from sglang_chunkflow.runtime.request import InputSize
 from sglang_chunkflow.units import KIB
-
-BLOCKS, BLOCK_BYTES = 32, 4 * KIB
-MODEL_BYTES = BLOCKS * BLOCK_BYTES
-
-
-class Card(CpuDevice):
-    def __init__(self, capacity):
-        super().__init__()
-        self.capacity, self.used, self.peak = capacity, 0, 0
-
-    def take(self, nbytes):
-        if nbytes > 0 and self.used + nbytes > self.capacity:
-            raise torch.OutOfMemoryError("out of memory")
-        self.used += nbytes
-        self.peak = max(self.peak, self.used)
-
-    def borrow(self, nbytes):
-        self.synchronize()  # Queued copies hold views of freed buffers.
-        self.take(nbytes)
-        self.take(-nbytes)
-
-    def free_bytes(self):
-        self.synchronize()
-        return self.capacity - self.used
-
-    def allocated_bytes(self):
-        self.synchronize()
-        return self.used
-
-    def take_peaks(self):
-        self.synchronize()
-        peak, self.peak = self.peak, self.used
-        return peak, 2 * peak
-
-
-class Server:
-    def __init__(self, capacity, models=1, **settings):
-        self.card = card = Card(capacity)
-        self.streamer = Streamer(card, Settings(**settings), yielding=False)
-        allocate = self.streamer._link.allocate
-
-        def counted(nbytes):
-            card.synchronize()
-            card.take(nbytes)
-            buffer = allocate(nbytes)
-            weakref.finalize(buffer.untyped_storage(), card.take, -nbytes)
-            return buffer
-
-        self.streamer._link.allocate = counted
-        self.models = [add_model(self.streamer, [BLOCK_BYTES] * BLOCKS)[0] for _ in range(models)]
-        self.streamer.prepare()
-
-    def request(self, size=1, encoder=0, activations=0, vae=0, warm_up=False, frame=1):
-        """What each step sent."""
-        streamer, sent = self.streamer, []
-        streamer.begin_request(size, frame, is_warm_up=warm_up)
-        try:
-            self.card.borrow(encoder)
-            for model in self.models:
-                for step in range(3):
-                    streamer.begin_step()
-                    if step == 0:
-                        streamer.open(model, size)
-                    run(model, range(BLOCKS // 2))
-                    self.card.borrow(activations)
-                    run(model, range(BLOCKS // 2, BLOCKS))
-                    streamer.end_step()
-                    sent.append(report(streamer).wire_bytes_per_step)
-                streamer.close(model)
-            self.card.borrow(vae)
-        except torch.OutOfMemoryError:
-            streamer.fail_request(out_of_memory=True)
-            raise
-        streamer.end_request()
-        return sent
-
-    @property
-    def stats(self):
-        return report(self.streamer)
-
-
-@pytest.fixture(autouse=True)
-def toy_margins(monkeypatch):
-    monkeypatch.setattr(budget, "SPARE_BYTES", KIB)
-    monkeypatch.setattr(budget, "ACTIVATION_FLOOR_BYTES", 2 * KIB)
 
 
 @pytest.mark.parametrize("resident", [None, 1])
@@ -154,12 +63,31 @@ def test_fewer_and_larger_frames_get_the_room_that_a_frame_needs(part, size):
     server.request(size, frame=20, **{part: 80 * KIB})
 
 
-def test_sglangs_requests_are_sized_by_the_clip_and_by_a_frame():
-    clip = SimpleNamespace(
-        prompt=["a", "b"], width=8, height=4, num_frames=5, num_outputs_per_prompt=3
-    )
-    from_image = SimpleNamespace(**{**vars(clip), "prompt": "a", "width": None, "height": None})
-    assert lifecycle._pixels([clip, from_image]) == (192 * 5 + 3 * 5, 192 + 3)
+def test_an_input_image_gets_room_that_a_prompt_did_not_need():
+    server = Server(MODEL_BYTES + 32 * KIB)
+    for _ in range(2):
+        server.request(encoder=KIB)
+    assert server.stats.idle_bytes == MODEL_BYTES
+    server.request(inputs=1, encoder=MODEL_BYTES)
+
+
+def test_a_timestep_for_each_token_makes_a_size_of_its_own_and_a_longer_prompt_does_not():
+    def size(prompt, *timesteps):
+        return InputSize.of(map(torch.empty, [(1, 900, 8), (1, prompt, 8), timesteps]))
+
+    plain, longer, from_image = size(20, 1, 6, 8), size(77, 1, 6, 8), size(20, 1, 900, 6, 8)
+    assert plain.key == longer.key != from_image.key
+    assert from_image.outgrows(plain) and not longer.outgrows(plain)
+
+
+def test_the_plan_follows_inputs_that_grow_between_steps():
+    server = Server(MODEL_BYTES + 16 * KIB)
+    server.request(activations=4 * KIB)
+    growing = {"hidden": (1, 1, 4, 4, 4), "activations": (4 * KIB,) * 2 + (80 * KIB,) * 3}
+    for _ in range(3):
+        _, small, _, _, large = server.request(**growing)
+        assert small == 0 < large < MODEL_BYTES
+    assert server.stats.idle_bytes == MODEL_BYTES
 
 
 def test_a_small_request_after_a_large_one_fills_the_card_from_its_second_step():
@@ -199,13 +127,31 @@ def test_memory_that_vanishes_during_allocation_costs_only_the_residents(caplog)
     assert "less device memory than was free" in caplog.text
 
 
-def test_a_request_that_outgrows_its_size_fails_only_once():
+def test_running_out_of_memory_frees_everything_and_forgets_no_other_size():
     server = Server(MODEL_BYTES + 32 * KIB)
-    server.request()
+    for size in (1, 1, 2):
+        server.request(size)
     with pytest.raises(torch.OutOfMemoryError):
-        server.request(activations=MODEL_BYTES)
+        server.request(2, activations=MODEL_BYTES)
     assert server.card.allocated_bytes() == 0
-    server.request(activations=MODEL_BYTES)
+    server.request(2, activations=MODEL_BYTES)
+    assert server.request(1)[1] == 0
+
+
+def test_any_other_failure_leaves_no_more_than_an_idle_server_holds():
+    server = Server(MODEL_BYTES + 16 * KIB)
+    for _ in range(2):
+        server.request(encoder=64 * KIB)
+    idle = server.card.allocated_bytes()
+
+    def fail(stages):
+        stages()
+        assert server.card.allocated_bytes() > idle
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        server.request(encoder=64 * KIB, execute=fail)
+    assert 0 < server.card.allocated_bytes() <= 64 * KIB
 
 
 def test_a_warm_up_keeps_nothing_and_leaves_the_peak_counter_alone():
@@ -214,12 +160,53 @@ def test_a_warm_up_keeps_nothing_and_leaves_the_peak_counter_alone():
     assert (server.stats.resident_bytes, server.card.peak) == (0, 3 * MODEL_BYTES)
 
 
-def test_two_models_share_the_cap():
-    server = Server(4 * MODEL_BYTES, models=2, memory=40 * KIB)
+@pytest.mark.parametrize("turns", [None, "step", "block"])
+def test_two_models_share_the_cap(turns):
+    server = Server(4 * MODEL_BYTES, models=2, turns=turns, memory=40 * KIB)
     server.card.take_peaks = lambda: (0, 0)
     for _ in range(2):
         server.request()
     assert 36 * KIB <= server.card.peak <= 40 * KIB
+
+
+@pytest.mark.parametrize("resident", [None, 1])
+def test_with_memory_for_both_experts_neither_is_fetched_again(resident):
+    server = Server(3 * MODEL_BYTES, models=2, resident=resident)
+    needs = {"encoder": 20 * KIB, "activations": 10 * KIB, "vae": 30 * KIB}
+    server.request(**needs)
+    sent = server.streamer.copy_stream.sent_bytes
+    for _ in range(2):
+        server.request(**needs)
+    assert server.streamer.copy_stream.sent_bytes == sent
+    assert server.stats.weight_bytes == server.card.allocated_bytes() == 2 * MODEL_BYTES
+
+
+def test_with_memory_for_one_expert_each_has_it_all_in_its_turn():
+    server = Server(MODEL_BYTES + 16 * KIB, models=2)
+    for _ in range(3):
+        sent = server.request(activations=KIB)
+    assert sent[:3] == [0] * 3 and sent[3] > 0 and sent[4:] == [0] * 2
+
+
+@pytest.mark.parametrize("turns", ["step", "block"])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("resident", [0, 0.5, None])
+def test_models_that_take_turns_are_fetched_once_a_pass_under_one_plan(turns, packed, resident):
+    server = Server(100 * MODEL_BYTES, 2, turns, blocks=8, packed=packed, resident=resident)
+    server.request()
+    misses, sent = server.stats.on_demand_loads, server.request(activations=(0,) * 10)
+    streamed = server.stats.host_bytes * (0 if resident is None else 1 - resident)
+    # The first step also fills the ring.
+    assert sum(sent[1:]) / 9 <= 1.05 * streamed
+    assert (len(server.streamer.request.runs), server.stats.on_demand_loads) == (1, misses)
+
+
+def test_a_share_that_fits_each_model_but_not_both_gives_way_to_the_cap(caplog):
+    cap = MODEL_BYTES * 5 // 8
+    server = Server(4 * MODEL_BYTES, 2, "block", resident=0.5, memory=cap)
+    server.card.take_peaks = lambda: (0, 0)
+    server.request()
+    assert cap // 2 < server.card.peak <= cap and "as its DiTs run together" in caplog.text
 
 
 def test_the_gap_between_two_runs_is_not_taken_for_the_vaes_need():
@@ -232,9 +219,8 @@ def test_the_gap_between_two_runs_is_not_taken_for_the_vaes_need():
 
 def test_closing_frees_the_buffers_even_inside_a_block():
     server = Server(MODEL_BYTES, resident=0)
-    server.streamer.open(server.models[0], 1)
-    server.models[0].enter(0)
-    server.streamer.close(server.models[0])
+    server.streamer.enter(server.models[0], 0)
+    server.streamer.release(server.models[0])
     toy.synchronize(server.card)
     assert server.card.used == 0
 

@@ -35,13 +35,13 @@ def test_forecast_sees_that_large_blocks_wait_though_the_average_would_not():
 
 
 def settle(believed, true_ms, budget, steps=4):
-    sizer, fewest_bytes_plan = ResidencySearch(move=True), fit_plan(PACKED, None, budget)
-    while sizer.is_moving:
-        sizer.start_run()
-        plan = sizer.choose(PACKED, budget, fewest_bytes_plan)
+    search, fewest_bytes_plan = ResidencySearch(move=True), fit_plan(PACKED, None, budget)
+    while search.is_moving:
+        search.start_run()
+        plan = search.choose(PACKED, budget, fewest_bytes_plan)
         for _ in range(steps - 1):
-            sizer.learn(plan, StepTimes(true_ms(plan)), believed)
-    return sizer.choose(PACKED, budget, fewest_bytes_plan), sizer
+            search.learn(plan, StepTimes(true_ms(plan)), believed)
+    return search.choose(PACKED, budget, fewest_bytes_plan), search
 
 
 @pytest.mark.parametrize("busy_ms", [50, 150, 400, 1200, 5000])
@@ -59,12 +59,12 @@ def settle(believed, true_ms, budget, steps=4):
 def test_auto_is_near_the_best_speed_in_near_the_least_memory(busy_ms, budget, error):
     believed = replace(H100, busy_ms=busy_ms)
     truth = replace(believed, **error)
-    plan, sizer = settle(believed, lambda plan: forecast_ms(plan, truth), budget)
+    plan, search = settle(believed, lambda plan: forecast_ms(plan, truth), budget)
     by_hand = [plan_share(PACKED, n / 100, packed) for n in range(101) for packed in (False, True)]
     by_hand += [fullest_plan(PACKED, budget, packed, 0) for packed in (False, True)]
     times = {p: forecast_ms(p, truth) for p in by_hand if p.device_bytes <= budget}
     step_ms = forecast_ms(plan, truth)
-    assert plan.device_bytes <= budget and sizer.runs <= 6
+    assert plan.device_bytes <= budget and search.runs <= 6
     assert step_ms <= (1 + TOLERANCE) * min(times.values())
     as_fast = [p.device_bytes for p, ms in times.items() if ms <= step_ms]
     assert plan.device_bytes <= 1.1 * min(as_fast, default=budget)
@@ -91,14 +91,14 @@ def test_a_host_on_which_any_streaming_is_slow_keeps_everything():
 @pytest.mark.parametrize("slowed_by", [1.015, 1.03, 1.1, 2])
 def test_a_neighbour_that_slows_the_first_timing_does_not_cost_speed_for_good(busy_ms, slowed_by):
     truth, fewest_bytes_plan = replace(H100, busy_ms=busy_ms), fit_plan(PACKED, None, TIB)
-    sizer, rates = ResidencySearch(move=True), replace(truth, busy_ms=slowed_by * busy_ms)
-    while sizer.is_moving:
-        sizer.start_run()
-        plan = sizer.choose(PACKED, TIB, fewest_bytes_plan)
+    search, rates = ResidencySearch(move=True), replace(truth, busy_ms=slowed_by * busy_ms)
+    while search.is_moving:
+        search.start_run()
+        plan = search.choose(PACKED, TIB, fewest_bytes_plan)
         for _ in range(3):
-            sizer.learn(plan, StepTimes(forecast_ms(plan, rates)), rates)
+            search.learn(plan, StepTimes(forecast_ms(plan, rates)), rates)
         rates = truth
-    step_ms = forecast_ms(sizer.choose(PACKED, TIB, fewest_bytes_plan), truth)
+    step_ms = forecast_ms(search.choose(PACKED, TIB, fewest_bytes_plan), truth)
     assert 1 < step_ms / forecast_ms(fewest_bytes_plan, truth) <= 1 + TOLERANCE
 
 
@@ -110,21 +110,21 @@ def test_the_smaller_plan_is_not_timed_in_the_fullests_place(steps):
     def true_ms(plan, rates):
         return forecast_ms(plan, rates) * (1.04 if plan.unpacked_bytes else 1)
 
-    sizer, rates = ResidencySearch(move=True), replace(truth, busy_ms=220)
-    while sizer.is_moving:
-        sizer.start_run()
-        plan = sizer.choose(PACKED, TIB, fewest_bytes_plan)
+    search, rates = ResidencySearch(move=True), replace(truth, busy_ms=220)
+    while search.is_moving:
+        search.start_run()
+        plan = search.choose(PACKED, TIB, fewest_bytes_plan)
         for _ in range(3 if rates is not truth else steps):
-            sizer.learn(plan, StepTimes(true_ms(plan, rates)), rates)
+            search.learn(plan, StepTimes(true_ms(plan, rates)), rates)
         rates = truth
-    chosen = sizer.choose(PACKED, TIB, fewest_bytes_plan)
+    chosen = search.choose(PACKED, TIB, fewest_bytes_plan)
     assert true_ms(chosen, truth) <= (1 + TOLERANCE) * true_ms(fewest_bytes_plan, truth)
 
 
 def test_a_settled_plan_still_follows_the_memory_that_is_free():
     rates = replace(H100, busy_ms=100)
-    roomy, sizer = settle(rates, lambda plan: forecast_ms(plan, rates), TIB)
-    tight = sizer.choose(PACKED, 4 * GIB, fit_plan(PACKED, None, 4 * GIB))
+    roomy, search = settle(rates, lambda plan: forecast_ms(plan, rates), TIB)
+    tight = search.choose(PACKED, 4 * GIB, fit_plan(PACKED, None, 4 * GIB))
     assert tight.device_bytes <= 4 * GIB < roomy.device_bytes
 
 
@@ -132,11 +132,11 @@ def test_it_settles_whatever_the_timings_and_without_any():
     rates = replace(H100, busy_ms=300)
     for seed in range(30):
         rng = random.Random(seed)
-        _, sizer = settle(rates, lambda _, rng=rng: rng.uniform(250, 350), 20 * GIB)
+        _, search = settle(rates, lambda _, rng=rng: rng.uniform(250, 350), 20 * GIB)
         # Two forms of residents and a check that doubts them, the two again, and the checks.
-        assert sizer.runs <= 3 + 2 + MAX_CHECKS < MAX_RUNS
-    plan, sizer = settle(rates, None, TIB, steps=1)
-    assert (sizer.runs, plan.resident_bytes) == (MAX_RUNS + 1, RAW_BYTES)
+        assert search.runs <= 3 + 2 + MAX_CHECKS < MAX_RUNS
+    plan, search = settle(rates, None, TIB, steps=1)
+    assert (search.runs, plan.resident_bytes) == (MAX_RUNS + 1, RAW_BYTES)
 
 
 def test_a_link_bound_request_is_accounted_for(monkeypatch):
@@ -149,12 +149,12 @@ def test_a_link_bound_request_is_accounted_for(monkeypatch):
     )
     assert times.wait_ms == pytest.approx(times.total_ms - 250, rel=0.01)
     assert times.link_use == pytest.approx(1, abs=0.02) and times.predicted_step_ms is None
-    assert sum(step.marks is not None for step in streamer._trace.steps) == 20
+    assert sum(step.marks is not None for step in streamer.request.timer.steps) == 20
 
     times = serve(streamer, model, 20, block_ms=1, collective_ms=0.5).last_request
     assert times.compute_ms == pytest.approx(160, rel=0.01)
     assert times.predicted_step_ms == pytest.approx(times.step_ms, rel=0.01)
-    assert sum(step.marks is not None for step in streamer._trace.steps) == 4
+    assert sum(step.marks is not None for step in streamer.request.timer.steps) == 4
     kinds = [span.kind for span in times.timeline if span.kind != "copy"]
     assert kinds == ["wait", "unpack", "collective"] * 3
     copied = sum(span.end_ms - span.start_ms for span in times.timeline if span.kind == "copy")
@@ -163,7 +163,7 @@ def test_a_link_bound_request_is_accounted_for(monkeypatch):
 
 def test_pauses_count_once_and_only_when_yielding(monkeypatch):
     streamer, model = clocked(monkeypatch, yielding=True, nvtx=True, resident=0)
-    streamer._pilot._settings = Settings(yielding=True, chunk_size=64 * KIB)
+    streamer.autotuner._settings = Settings(yielding=True, chunk_size=64 * KIB)
     times = serve(streamer, model, 3, block_ms=9, collective_ms=2).last_request
     assert times.paused_ms == times.collective_ms == pytest.approx(48)
     assert times.wait_ms < 4 and times.link_use < 0.3

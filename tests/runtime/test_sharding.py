@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from support import toy
 from support.ranks import on_ranks
+from support.streamers import hidden
 
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.fetch.shard_group import ShardGroup, gather_objects
 from sglang_chunkflow.planning import budget
+from sglang_chunkflow.runtime.request import RequestSize
 from sglang_chunkflow.runtime.streamer import Streamer
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.stats import RankStats
@@ -43,7 +45,7 @@ class Worker:
             Settings(**settings, chunk_size=4 * KIB, yielding=True),
             yielding=True,
             gather=self.peers.gather_objects,
-            peers=self.peers,
+            shards=self.peers,
         )
         self.parameters = [
             toy.packable_parameters(rng) | {"main": toy.parameter(self.weight(rng))}
@@ -64,21 +66,20 @@ class Worker:
         return torch.randn(256, 256, generator=generator).bfloat16()
 
     def update(self, block, value):
+        self.streamer.free_device()
         self.model.update(block, {"main": value})
         self.expected[block][-1] = toy.raw(value)
 
-    def request(self, *orders, size=1, fail_at=None):
+    def request(self, *orders, size=1, growth=0, fail_at=None):
         streamer, model, read = self.streamer, self.model, []
-        streamer.begin_request(size)
+        streamer.begin_request(RequestSize(size))
         try:
             for order in orders or [range(BLOCKS)] * 3:
                 streamer.begin_step()
                 for block in order:
-                    if not model.is_open:
-                        streamer.open(model, size)
                     if block == fail_at:
                         raise ValueError
-                    streamer.enter(model, block)
+                    streamer.enter(model, block, hidden(size))
                     read.append(
                         (block, [toy.raw(p).clone() for p in self.parameters[block].values()])
                     )
@@ -86,6 +87,7 @@ class Worker:
                         dist.all_reduce(torch.zeros(1, device=self.device.torch_device))
                     streamer.leave(model, block)
                 streamer.end_step()
+                size += growth
         except BaseException as error:
             streamer.fail_request(out_of_memory=isinstance(error, torch.OutOfMemoryError))
             raise
@@ -100,7 +102,7 @@ class Worker:
         """A small card, which activations leave alone."""
         budget.ACTIVATION_FLOOR_BYTES = budget.SPARE_BYTES = 0
         self.device.take_peaks, self.device.allocated_bytes = lambda: (0, 0), lambda: 0
-        self.device.free_bytes = lambda: nbytes - self.model.held_bytes
+        self.device.free_bytes = lambda: nbytes - self.streamer.fetcher.held_bytes
 
 
 def warnings_of(function):
@@ -143,10 +145,10 @@ def random_life(rank, size, seeds):
         for _ in range(8):
             model.leave_free(own.randint(1000, 2000) * KIB)
             if own.random() < 0.3:
-                model.model.shrink_residents(own.randint(0, 400) * KIB)
+                model.streamer.memory.shrink(own.randint(0, 400) * KIB)
             if own.random() < 0.2:  # As a request that failed on one rank could leave it.
                 for block in own.sample(range(BLOCKS), 2):
-                    model.model.block_order.observe(block)
+                    model.streamer.fetcher.order.observe(block)
             if shared.random() < 0.2:
                 model.update(shared.randrange(BLOCKS), model.weight(shared))
             if shared.random() < 0.2:
@@ -156,7 +158,8 @@ def random_life(rank, size, seeds):
                 range(BLOCKS) if shared.random() < 0.7 else shared.choices(range(BLOCKS), k=3)
                 for _ in range(shared.randint(1, 9))
             ]
-            stats = model.request(*orders, size=shared.randint(1, 2))
+            growth = own.randint(0, 1) * (shared.random() < 0.3)  # One rank may see it alone.
+            stats = model.request(*orders, size=shared.randint(1, 2), growth=growth)
             assert stats.shards == size
             plans.append((stats.resident_bytes, stats.packed_residents, model.peers.gathers))
         assert stats.gate_escapes == 0 or model.device.name != "CPU"
@@ -176,8 +179,8 @@ def test_ranks_keep_one_plan_through_skips_updates_failures_and_unequal_memory(
 def one_runs_out(rank, size):
     model = Worker(2)
     model.request()
-    model.model.shrink_residents(0)
-    link, results = model.streamer._link, []
+    model.streamer.memory.shrink(0)
+    link, results = model.streamer.copy_stream, []
     allocate = link.allocate
     for failures in ([1], [1, 2]):
 

@@ -1,4 +1,4 @@
-"""`auto` against made-up machines, whose step time is a function of the choices."""
+"""`auto` against made-up machines, whose step time is a function of the options."""
 
 import random
 import threading
@@ -8,14 +8,17 @@ from dataclasses import replace
 import pytest
 
 from sglang_chunkflow.device.cpu import CpuDevice
+from sglang_chunkflow.fetch.trace import Trace
 from sglang_chunkflow.planning.lru import MAX_SIZES
 from sglang_chunkflow.planning.trials import LARGE_CHUNK_BYTES, MAX_RUNS, TransferOptions
-from sglang_chunkflow.runtime.autotuner import Autotuner, RankProposal
+from sglang_chunkflow.runtime.autotuner import Autotuner
+from sglang_chunkflow.runtime.rank_sync import RankProposal
+from sglang_chunkflow.runtime.step_timer import StepTimer
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.units import MIB
 
 FIRST = TransferOptions(yielding=True, chunk_bytes=8 * MIB, lockstep=True)
-OUTLOOK = RankProposal(model=0, hidden_bytes=1, branches=2, can_share=True, link_ms=90)
+PROPOSAL = RankProposal(group=0, hidden_bytes=1, branches=2, can_share=True, link_ms=90)
 
 
 class Machine(CpuDevice):
@@ -24,25 +27,32 @@ class Machine(CpuDevice):
     def __init__(self, step_ms, gather=lambda own: [own], gated=True, **settings):
         super().__init__()
         self.step_ms, self.clock, self.history = step_ms, 0.0, []
-        self.pilot = Autotuner(self, Settings(**settings), gather, gated=gated)
+        self.autotuner, self.gather = Autotuner(self, Settings(**settings), gated=gated), gather
 
     def timestamp(self):
         return self.clock / 1e3
 
-    def request(self, outlook=OUTLOOK, calls=(60,) * 5):
-        self.pilot.start(outlook)
+    def request(self, proposal=PROPOSAL, calls=(60,) * 5, alone=False, grows_at=None):
+        own, timer = (
+            replace(proposal, step_ms=self.autotuner.timings()),
+            StepTimer(self, Trace(self)),
+        )
+        start = self.autotuner.start
+        self.run = self.autotuner.start_alone(own) if alone else start(own, self.gather(own))
         for step, count in enumerate(calls):
-            choices = self.pilot.choices
-            self.history.append(choices)
-            self.clock += self.step_ms(choices) * count / 60 + (0 if step else 5000)
-            self.pilot.end_step(count)
-        self.pilot.stop()
+            timer.begin_step()
+            self.run.has_grown |= step == grows_at
+            self.history.append(options := self.run.options)
+            self.clock += self.step_ms(options) * count / 60 + (0 if step else 5000)
+            self.clock += 1000 * self.run.has_grown
+            timer.current.block_calls = count
+            self.run.end_step(timer.end_step())
 
-    def settle(self, outlook=OUTLOOK, calls=(60,) * 5):
+    def settle(self, proposal=PROPOSAL, calls=(60,) * 5, **options):
         for _ in range(MAX_RUNS + 1):
-            self.request(outlook, calls)
-            if not self.pilot.is_tuning:
-                return self.pilot.choices
+            self.request(proposal, calls, **options)
+            if not self.run.script:
+                return self.run.best
         raise AssertionError("it never settled")
 
 
@@ -51,8 +61,8 @@ def test_yielding_stays_where_it_wins():
 
 
 def test_yielding_goes_where_it_loses():
-    choices = Machine(lambda c: 110 if c.yielding else 100).settle()
-    assert choices == replace(FIRST, yielding=False, chunk_bytes=None)
+    options = Machine(lambda c: 110 if c.yielding else 100).settle()
+    assert options == replace(FIRST, yielding=False, chunk_bytes=None)
 
 
 def test_larger_chunks_are_taken_where_they_win():
@@ -63,7 +73,7 @@ def test_larger_chunks_are_taken_where_they_win():
 def test_what_the_user_set_is_never_varied():
     machine = Machine(lambda c: 1000, yielding=True, chunk_size=MIB, lockstep=True)
     machine.request()
-    assert not machine.pilot.is_tuning
+    assert not machine.run.script
     assert set(machine.history) == {replace(FIRST, chunk_bytes=MIB)}
 
 
@@ -84,7 +94,7 @@ def test_trials_that_the_link_rules_out_are_not_run():
 def test_trials_wait_until_residency_has_settled():
     machine = Machine(lambda c: 110 if c.yielding else 100)
     for _ in range(2 * MAX_RUNS):
-        machine.request(replace(OUTLOOK, sizing=True))
+        machine.request(replace(PROPOSAL, searching=True))
     assert set(machine.history) == {FIRST}
     assert not machine.settle().yielding
 
@@ -92,7 +102,7 @@ def test_trials_wait_until_residency_has_settled():
 def test_a_long_request_goes_back_to_the_best_after_its_trials():
     machine = Machine(lambda c: 100)
     machine.request(calls=(60,) * 50)
-    assert sum(choices != FIRST for choices in machine.history) == 6
+    assert sum(options != FIRST for options in machine.history) == 6
     assert set(machine.history[10:]) == {FIRST}
 
 
@@ -102,16 +112,21 @@ def test_steps_that_skip_blocks_are_not_timed_and_cannot_prolong_the_trials():
     assert Machine(lambda c: 100).settle(calls=(60, 6, 6)) == FIRST
 
 
+def test_steps_after_the_inputs_have_grown_are_not_timed():
+    machine = Machine(lambda c: 110 if c.yielding else 100)
+    assert not machine.settle(grows_at=4).yielding
+
+
 def test_each_size_has_its_own_choices_and_the_table_is_bounded():
     machine = Machine(lambda c: 110 if c.yielding else 100)
     assert not machine.settle().yielding
-    machine.request(replace(OUTLOOK, hidden_bytes=2))
-    assert machine.pilot.is_tuning and machine.pilot.choices.yielding
+    machine.request(replace(PROPOSAL, hidden_bytes=2))
+    assert machine.run.script and machine.run.best.yielding
     machine.request()
-    assert not machine.pilot.is_tuning and not machine.pilot.choices.yielding
+    assert not machine.run.script and not machine.run.best.yielding
     for size in range(100):
-        machine.request(replace(OUTLOOK, hidden_bytes=size))
-    assert len(machine.pilot._tuners) == MAX_SIZES
+        machine.request(replace(PROPOSAL, hidden_bytes=size))
+    assert len(machine.autotuner._trials) == MAX_SIZES
 
 
 def test_a_run_on_one_rank_alone_meets_nobody_and_leaves_its_trials_as_the_others_have_them():
@@ -121,9 +136,7 @@ def test_a_run_on_one_rank_alone_meets_nobody_and_leaves_its_trials_as_the_other
         for _ in range(MAX_RUNS):
             machine.request()
             if paints:
-                machine.pilot.is_alone = True
-                machine.request(replace(OUTLOOK, model=1))
-                machine.pilot.is_alone = False
+                machine.request(replace(PROPOSAL, group=1), alone=True)
                 del machine.history[-5:]
         return machine.history, len(met)
 
@@ -145,12 +158,12 @@ def test_ranks_with_different_timings_and_memory_choose_alike(seed):
         rng = random.Random(2 * seed + rank)
         machine = Machine(lambda _: rng.uniform(90, 110), gather)
         # The second rank holds every weight, and has fewer tokens.
-        outlook = replace(OUTLOOK, hidden_bytes=9 - rank, link_ms=9 - 9 * rank, fetches=not rank)
-        machine.request(replace(outlook, sizing=bool(rank)))
-        machine.settle(outlook)
+        proposal = replace(PROPOSAL, hidden_bytes=9 - rank, link_ms=9 - 9 * rank, fetches=not rank)
+        machine.request(replace(proposal, searching=bool(rank)))
+        machine.settle(proposal)
         return machine.history
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(run, (0, 1))
     assert first == second
-    assert {choices.lockstep for choices in first} == {False, True}
+    assert {options.lockstep for options in first} == {False, True}

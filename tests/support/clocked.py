@@ -2,7 +2,9 @@
 
 from support.streamers import add_packed_model, report
 
+from sglang_chunkflow.device import readiness
 from sglang_chunkflow.device.cpu import CpuDevice, CpuStream
+from sglang_chunkflow.runtime.request import RequestSize
 from sglang_chunkflow.runtime.streamer import Streamer
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.units import KIB
@@ -60,12 +62,10 @@ class Clocked(CpuDevice):
 
 def serve(streamer, model, steps, block_ms, collective_ms=0):
     device = streamer.device
-    streamer.begin_request(1)
+    streamer.begin_request(RequestSize(1))
     device.in_step = True
-    for step in range(steps):
+    for _ in range(steps):
         streamer.begin_step()
-        if step == 0:
-            streamer.open(model, 1)
         for block in range(len(model.blocks)):
             streamer.enter(model, block)
             device.spend(block_ms)
@@ -81,6 +81,6 @@ def serve(streamer, model, steps, block_ms, collective_ms=0):
 def clocked(monkeypatch, yielding=False, nvtx=False, **settings):
     streamer = Streamer(Clocked(monkeypatch), Settings(**settings), yielding=yielding, nvtx=nvtx)
     model = add_packed_model(streamer, 64 * KIB)
-    streamer._allotment.prepare()
-    streamer._ledger.link_bytes_per_s = 16e3 * KIB
+    monkeypatch.setattr(readiness, "rough_link_bytes_per_s", lambda _: 16e3 * KIB)
+    streamer.prepare()
     return streamer, model

@@ -16,10 +16,16 @@ def add_model(streamer, sizes, fixed_bytes=0):
     return streamer.add(blocks, fixed_bytes), parameters
 
 
-def run(model, order):
+def hidden(nbytes):
+    """A block's inputs, of which only the size counts."""
+    return [torch.empty(1, nbytes, 1, dtype=torch.uint8, device="meta")]
+
+
+def run(streamer, model, order, hidden_bytes=1):
+    inputs = hidden(hidden_bytes)
     for block in order:
-        model.enter(block)
-        model.leave(block)
+        streamer.enter(model, block, inputs)
+        streamer.leave(model, block)
 
 
 def report(streamer):

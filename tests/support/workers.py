@@ -9,6 +9,7 @@ from torch import nn
 
 from sglang_chunkflow.integration import plugin, targets, versions
 from sglang_chunkflow.runtime.lockstep import Lockstep
+from sglang_chunkflow.runtime.request import RequestSize
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.stats import RankStats
 
@@ -47,7 +48,11 @@ class ToyWorker:
         from sglang_chunkflow.integration import worker as ranks
 
         server_args = SimpleNamespace(
-            enable_layerwise_nvtx_marker=False, enable_torch_compile=compiled, num_gpus=1, nnodes=1
+            enable_layerwise_nvtx_marker=False,
+            enable_torch_compile=compiled,
+            dp_size=1,
+            num_gpus=1,
+            nnodes=1,
         )
         activation = SimpleNamespace(
             settings=Settings(**{"yielding": False, **settings}), measured=False
@@ -55,7 +60,7 @@ class ToyWorker:
         rank = ranks.Worker(server_args, activation)
         rank.device = device
         monkeypatch.setattr(ranks, "_current", rank)
-        self.streamer, self.device = rank.streamer, device.torch_device
+        self.streamer, self.device = rank.start_streaming(), device.torch_device
 
     def model(self, lists, **outside):
         from sglang.multimodal_gen.runtime.managers.memory_managers import layerwise_offload
@@ -124,9 +129,9 @@ class ToyWorker:
             return torch.stack([run() for run in self.passes(model, order)])
 
     def request(self, model, order=None):
-        """Two steps, with all that the engine tells the streamer on the way."""
+        """Two steps, with all that the hooks tell the streamer on the way."""
         streamer, passes = self.streamer, self.passes(model, order)
-        streamer.begin_request(1)
+        streamer.begin_request(RequestSize(1))
         try:
             with torch.inference_mode():
                 for _ in range(2):

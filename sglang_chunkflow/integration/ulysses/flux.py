@@ -11,7 +11,7 @@ from sglang.multimodal_gen.runtime.distributed.sp_shard_utils import join_seqs
 from sglang.multimodal_gen.runtime.models.dits import common
 
 from sglang_chunkflow.integration.plugin import Original
-from sglang_chunkflow.integration.ulysses.state import early_session, say_unsplit
+from sglang_chunkflow.integration.ulysses.state import say_unsplit, v_first_state
 
 _signature = cache(inspect.signature)
 # The arguments of the attention that is running, which say how its tokens are laid out.
@@ -35,8 +35,8 @@ def project(
     original: Original, attn: Any, image: torch.Tensor, text: torch.Tensor | None = None
 ) -> tuple[torch.Tensor | None, ...]:
     """Single-stream blocks have no `text`: theirs is joined to the image already."""
-    session = early_session()
-    if session is None:
+    state = v_first_state()
+    if state is None:
         return original(attn, image, text)
     call = _call.get()
 
@@ -44,7 +44,7 @@ def project(
         if text_value is not None:
             padding = (call.get("attn_mask_meta") or {}).get("local_pad", 0)
             value = join_seqs(text_value, value, padding)
-        session.send_early(attn.attn, value[:, call.get("num_replicated_prefix", 0) :])
+        state.send_early(attn.attn, value[:, call.get("num_replicated_prefix", 0) :])
 
     if _is_fused(attn, has_text=text is not None):
         say_unsplit("FLUX's fused quantised projections")

@@ -16,7 +16,7 @@ from sglang.multimodal_gen.runtime.distributed import parallel_state
 from sglang.multimodal_gen.runtime.layers import linear
 
 from sglang_chunkflow.integration.plugin import Original
-from sglang_chunkflow.integration.ulysses.state import ExchangeState, early_session, say_unsplit
+from sglang_chunkflow.integration.ulysses.state import ExchangeState, say_unsplit, v_first_state
 
 Send = Callable[[torch.Tensor], None]
 
@@ -58,7 +58,7 @@ class _Parts:
         return self.qkv[index[2]]
 
 
-def _project(session: ExchangeState, layer: Any, width: int, send: Send, x: torch.Tensor) -> Any:
+def _project(state: ExchangeState, layer: Any, width: int, send: Send, x: torch.Tensor) -> Any:
     is_plain = type(layer) is linear.MergedColumnParallelLinear
     if not (is_plain and type(layer.quant_method) is linear.UnquantizedLinearMethod):
         say_unsplit("HunyuanVideo's fused projections under LoRA or quantisation")
@@ -66,16 +66,16 @@ def _project(session: ExchangeState, layer: Any, width: int, send: Send, x: torc
         send(output[..., 2 * width : 3 * width])
         return output, bias
     widths = [n for n in (2 * width, width, len(layer.bias) - 3 * width) if n]
-    pair, value, *rest = session.splitter.project(x, layer.weight, layer.bias, widths, send)
+    pair, value, *rest = state.splitter.project(x, layer.weight, layer.bias, widths, send)
     return _Parts([*pair.chunk(2, dim=-1), value], rest), None
 
 
 @contextmanager
-def _sending(session: ExchangeState, block: Any, sends: Mapping[str, Send]) -> Iterator[None]:
+def _sending(state: ExchangeState, block: Any, sends: Mapping[str, Send]) -> Iterator[None]:
     """The layers with these names hand their V on as soon as they have it."""
     width = block.attn.num_heads * block.attn.head_size
     for name, send in sends.items():
-        vars(block)[name] = partial(_project, session, getattr(block, name), width, send)
+        vars(block)[name] = partial(_project, state, getattr(block, name), width, send)
     try:
         yield
     finally:
@@ -84,29 +84,29 @@ def _sending(session: ExchangeState, block: Any, sends: Mapping[str, Send]) -> I
 
 
 def double_block(original: Original, block: Any, *args: Any, **kwargs: Any) -> Any:
-    session = early_session()
-    if session is None:
+    state = v_first_state()
+    if state is None:
         return original(block, *args, **kwargs)
     call = _signature(original).bind(block, *args, **kwargs).arguments
-    sends: dict[str, Send] = {"img_attn_qkv": partial(session.send_early, block.attn)}
+    sends: dict[str, Send] = {"img_attn_qkv": partial(state.send_early, block.attn)}
     if call.get("txt_is_sharded"):
         lengths = [joint - call["img"].shape[1] for joint in call["seq_lens"]]
-        sends["txt_attn_qkv"] = partial(session.send_early, block.attn, lengths=lengths)
-    with _sending(session, block, sends):
+        sends["txt_attn_qkv"] = partial(state.send_early, block.attn, lengths=lengths)
+    with _sending(state, block, sends):
         return original(block, *args, **kwargs)
 
 
 def single_block(original: Original, block: Any, *args: Any, **kwargs: Any) -> Any:
-    session = early_session()
-    if session is None:
+    state = v_first_state()
+    if state is None:
         return original(block, *args, **kwargs)
     call = _signature(original).bind(block, *args, **kwargs).arguments
 
     def send(value: torch.Tensor) -> None:
         if call.get("txt_is_sharded"):
-            session.send_early(block.attn, value, call["seq_lens"])
+            state.send_early(block.attn, value, call["seq_lens"])
         else:
-            session.send_early(block.attn, value[:, : -call["txt_len"]])
+            state.send_early(block.attn, value[:, : -call["txt_len"]])
 
-    with _sending(session, block, {"linear1": send}):
+    with _sending(state, block, {"linear1": send}):
         return original(block, *args, **kwargs)

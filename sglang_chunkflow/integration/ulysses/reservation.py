@@ -37,7 +37,7 @@ def reserve_caches(
             other = batch.prompt_embeds if negative else batch.negative_prompt_embeds
             tokens[not negative] = family.foresee_tokens(call, other)
         nbytes = TENSORS_KEPT * len(hidden) * sum(tokens.values()) * channels * hidden.itemsize
-        if not any(model.is_open for model in streamer.models) or nbytes != streamer.reserved_bytes:
+        if streamer.request.run is None or nbytes != streamer.planner.reserved_bytes:
             _check_room(streamer, nbytes)
             streamer.reserve(nbytes)
 
@@ -47,7 +47,7 @@ def reserve_caches(
 def _check_room(streamer: Streamer, nbytes: int) -> None:
     settings = streamer.settings
     blocks = max(smallest_plan(m.sizes, settings.resident).device_bytes for m in streamer.models)
-    needed = streamer.fixed_bytes + blocks + nbytes
+    needed = streamer.planner.fixed_bytes + blocks + nbytes
     if settings.memory is not None and needed > settings.memory:
         raise ChunkFlowError(
             f"v-major's caches take {format_size(nbytes)} for this request, which needs "

@@ -14,18 +14,18 @@ from sglang_chunkflow.exchange.exchanger import Exchanger, Thinning, Traffic
 from sglang_chunkflow.exchange.projection import Linear, Splitter
 from sglang_chunkflow.exchange.transport import Transport
 from sglang_chunkflow.exchange_settings import V_FIRST, ExchangeSettings
-from sglang_chunkflow.integration.worker import Worker
+from sglang_chunkflow.integration.worker import Worker, current_worker
 from sglang_chunkflow.stats import ExchangeStats
 
 logger = logging.getLogger(__name__)
 
 
 class ExchangeState:
-    """`layers` gives the DiT of each attention layer that Ulysses spans."""
+    """A worker's Ulysses exchange. `layers` gives the DiT of each attention layer that it spans."""
 
     def __init__(
         self,
-        rank: Worker,
+        worker: Worker,
         settings: ExchangeSettings,
         transport: Transport,
         layers: Mapping[Any, torch.nn.Module],
@@ -34,10 +34,10 @@ class ExchangeState:
         self.settings, self.transport, self.splitter = settings, transport, Splitter(linear)
         self.sends_early = V_FIRST in settings.strategies
         self.replaces_inputs = self.sends_early or settings.is_lossy
-        streamer = rank.streamer
+        streamer = worker.streamer
         # The step's breakdown counts only the time that the model waits for an early V.
         side_pause = (lambda: streamer.pause(timed=False)) if streamer else nullcontext
-        self.exchanger = Exchanger(rank.device, transport, rank.collective, side_pause)
+        self.exchanger = Exchanger(worker.device, transport, worker.collective, side_pause)
         # The layer that is attending, if its input exchange is ours.
         self.layer: Any = None
         # The most tokens that V-Major keeps in this request, by whether the branch is negative.
@@ -45,10 +45,14 @@ class ExchangeState:
         self._layers = layers
         self._dit: torch.nn.Module | None = None
 
-    @contextmanager
-    def request(self) -> Iterator[None]:
+    def begin_request(self) -> None:
+        self.exchanger.reset()
         self.exchanger.traffic, self.transport.two_phase_exchanges = Traffic(), 0
         self.branch_tokens.clear()
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        self.begin_request()
         try:
             yield
         finally:
@@ -108,19 +112,13 @@ def say_unsplit(projection: str) -> None:
     )
 
 
-_current: ExchangeState | None = None
-
-
-def current_session() -> ExchangeState | None:
+def exchange_state() -> ExchangeState | None:
     """`None` without --chunkflow-exchange."""
-    return _current
+    worker = current_worker()
+    return worker.exchange if worker else None
 
 
-def early_session() -> ExchangeState | None:
+def v_first_state() -> ExchangeState | None:
     """`None` without `v-first`."""
-    return _current if _current and _current.sends_early else None
-
-
-def set_current_session(session: ExchangeState | None) -> None:
-    global _current
-    _current = session
+    state = exchange_state()
+    return state if state and state.sends_early else None

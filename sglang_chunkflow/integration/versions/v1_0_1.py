@@ -15,7 +15,7 @@ from sglang_chunkflow.integration.block_hooks import hooks_of, without_managers
 from sglang_chunkflow.integration.plugin import Original
 from sglang_chunkflow.integration.refusals import refuse
 from sglang_chunkflow.integration.ulysses import limits
-from sglang_chunkflow.integration.ulysses.state import current_session
+from sglang_chunkflow.integration.ulysses.state import exchange_state
 from sglang_chunkflow.runtime.weight_editor import handle_of
 
 _HERE = "versions.v1_0_1:"
@@ -106,8 +106,8 @@ def set_use_dtype(original: Original, manager: Any, dtype: torch.dtype | None) -
 
 def attend_in_format(original: Original, *args: Any, **kwargs: Any) -> Any:
     """These exchanges come before the one that our strategies replace. `None` declines them."""
-    session = current_session()
-    if session is None or session.layer is None:
+    state = exchange_state()
+    if state is None or state.layer is None:
         return original(*args, **kwargs)
     return None  # A backend's own format gives the same bytes as the plain exchange.
 

@@ -35,6 +35,7 @@ from torch.utils._pytree import tree_leaves
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.device.cuda import CudaDevice
 from sglang_chunkflow.integration import cpu_host, guidance, plugin, targets, versions
+from sglang_chunkflow.runtime.request import RequestSize
 from sglang_chunkflow.store.binding import is_placeholder
 
 ON_GPU = torch.cuda.is_available()
@@ -135,7 +136,7 @@ def streamed(dit, args, **settings):
         model, streamer = dit.build(), worker.streamer
         model.configure_layerwise_offload(args, component_name="transformer")
         streamer.prepare()
-        streamer.begin_request(1)
+        streamer.begin_request(RequestSize(1))
         result = request(dit, model, args, streamer)
         streamer.end_request()
         released = [weight for weight in model.parameters() if is_placeholder(weight)]

@@ -29,10 +29,10 @@ def dying_rank():
 
     enter = Streamer.enter
 
-    def enter_and_die(streamer, model, block, **options):
+    def enter_and_die(streamer, model, block, *inputs, **options):
         from sglang.multimodal_gen.runtime.managers.forward_context import get_forward_context
 
-        enter(streamer, model, block, **options)
+        enter(streamer, model, block, *inputs, **options)
         prompt = get_forward_context().forward_batch.prompt
         if block == 1 and prompt == f"die {torch.distributed.get_rank()}":
             with streamer.pause():

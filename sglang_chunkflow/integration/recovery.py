@@ -1,0 +1,106 @@
+"""After a pipeline has failed: gives its memory back, and runs it again if it had too little."""
+
+import gc
+import logging
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.multimodal_gen.runtime.distributed import get_replica_group
+
+from sglang_chunkflow.errors import says_out_of_memory
+from sglang_chunkflow.fetch.shard_group import gather_objects
+from sglang_chunkflow.integration.plugin import Original
+from sglang_chunkflow.integration.worker import Worker, current_worker
+
+logger = logging.getLogger(__name__)
+
+
+class _Snapshot:
+    """Requests as they were before the stages, which fill them in and change their parameters."""
+
+    def __init__(self, requests: Sequence[Any]) -> None:
+        holders = (holder for r in requests for holder in (r, r.sampling_params))
+        self._saved = [(holder, _copied(vars(holder))) for holder in holders if holder is not None]
+
+    def restore(self) -> None:
+        for holder, fields in self._saved:
+            vars(holder).clear()
+            vars(holder).update(_copied(fields))
+
+
+def _copied(value: Any) -> Any:
+    """Stages fill containers and draw from generators in place. Anything else they replace."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_copied, value))
+    return value.clone_state() if isinstance(value, torch.Generator) else value
+
+
+def execute(
+    original: Original, executor: Any, stages: Sequence[Any], batch: Any, server_args: Any
+) -> Any:
+    """`batch` is one request, or a list of them."""
+    worker, requests = current_worker(), batch if isinstance(batch, list) else [batch]
+    # A realtime session's chunks build on each other, through the very caches that would go.
+    if worker is None or worker.streamer is None or requests[0].session is not None:
+        return original(executor, stages, batch, server_args)
+    streamer, snapshot = worker.streamer, _Snapshot(requests)
+    while True:
+        output = error = None
+        try:
+            output = original(executor, stages, batch, server_args)
+        except Exception as raised:
+            error = raised
+        ran_out = error is not None and _is_out_of_memory(error)
+        # SGLang's warm-up finds out what fits by failing.
+        may_retry = ran_out and streamer.request.could_use_less and not requests[0].is_warmup
+        ranks = _ranks_that_say(worker, may_retry)
+        if error is None and not ranks:
+            return output
+        del output
+        snapshot.restore()
+        _drop_intermediates(executor.component_residency_manager.pipeline, error)
+        if error is not None and not ranks:
+            raise error
+        logger.warning(
+            "ChunkFlow runs this request again with the least memory, as rank %s ran out of it.%s",
+            ", ".join(map(str, ranks)),
+            " Lower --chunkflow-resident, or leave it out." if streamer.settings.resident else "",
+        )
+        streamer.retry_request(out_of_memory=ran_out)
+        if worker.exchange:
+            worker.exchange.begin_request()
+        collect_garbage()
+
+
+def collect_garbage() -> None:
+    """SGLang turns the collector off during requests, and a traceback is a cycle."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or says_out_of_memory(str(error))
+
+
+def _ranks_that_say(worker: Worker, yes: bool) -> list[int]:
+    """The stall monitor has seen to it that all of them get here, and in step."""
+    if worker.monitor is None:  # A replica's only rank, or one that is still starting.
+        return [0] if yes and worker.replica_size == 1 else []
+    answers = gather_objects(yes, get_replica_group().cpu_group)
+    return [rank for rank, answer in enumerate(answers) if answer]
+
+
+def _drop_intermediates(pipeline: Any, error: BaseException | None) -> None:
+    """Those in the frames that it left, and in a causal VAE's cache, which only success clears."""
+    seen: list[BaseException] = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+    for module in pipeline.modules.values():
+        if hasattr(module, "_feat_map") or hasattr(module, "_enc_feat_map"):
+            module.clear_cache()

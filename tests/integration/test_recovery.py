@@ -1,0 +1,177 @@
+"""A request that fits at residency 0 succeeds under `auto`, on a made-up card."""
+
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.multimodal_gen.configs.sample.sampling_params import SamplingParams
+from sglang.multimodal_gen.runtime.pipelines_core.schedule_batch import Req
+from support.card import BLOCK_BYTES, MODEL_BYTES, Server, toy_margins  # noqa: F401
+
+from sglang_chunkflow.integration import lifecycle, recovery
+from sglang_chunkflow.units import KIB
+
+RETRY = "runs this request again"
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """`Server.request` through the real hook. `stage` runs first, in each attempt."""
+    monkeypatch.setattr(recovery, "collect_garbage", lambda: None)  # Takes a second.
+
+    def serve(server, batch=None, modules=(), stage=lambda: None, **work):
+        worker = SimpleNamespace(
+            streamer=server.streamer, monitor=None, exchange=None, replica_size=1
+        )
+        monkeypatch.setattr(recovery, "current_worker", lambda: worker)
+        manager = SimpleNamespace(pipeline=SimpleNamespace(modules=dict(modules)))
+        executor = SimpleNamespace(component_residency_manager=manager)
+        batch = batch or Req(sampling_params=SamplingParams(prompt="a"))
+
+        def execute(stages):
+            return recovery.execute(lambda *_: stage() or stages(), executor, (), batch, None)
+
+        return server.request(execute=execute, **work)
+
+    return serve
+
+
+def random_work(rng, capacity):
+    size, inputs = rng.choice([1, 2, 4, 8]), rng.choice([0, 0, 1, 2])
+    hidden = rng.choice([(4, 4, 4), (4, 4, 4), (1, 2, 4), (1, 4, 1)])
+
+    def need(share):
+        # Mostly as sizes would have it, but a fifth of the time anything up to too much.
+        return int(capacity * (rng.uniform(0, 1.1) if rng.random() < 0.2 else share))
+
+    return {
+        "size": size,
+        "inputs": inputs,
+        "hidden": tuple(size * n * (1 + inputs) for n in hidden),
+        "encoder": need(0.05 + 0.2 * inputs),
+        "activations": tuple(need(size * n * (1 + inputs) / 110) for n in hidden),
+        "vae": need(size / 10),
+    }
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_request_fails_that_fits_at_residency_0(serve, caplog, seed):
+    rng, blocks = random.Random(seed), 8
+    layout = {"models": 1 + seed % 2, "turns": (None, "step", "block")[seed % 3]}
+    whole = int(layout["models"] * blocks * BLOCK_BYTES * rng.uniform(0.6, 2.5))
+    ours, plain = (Server(whole, blocks=blocks, resident=r, **layout) for r in (None, 0))
+    outcomes, kept = [], []
+    for _ in range(25):
+        # Another process takes memory between requests and within them, and gives it back.
+        before = int(whole * rng.choice([1, 1, 1, rng.uniform(0.5, 1)]))
+        stolen = rng.choice([0, 0, 0, rng.randrange(whole // 2)])
+        work = random_work(rng, whole)
+        ours.card.capacity = max(before, ours.card.allocated_bytes())
+        try:
+            served = bool(serve(ours, stolen=stolen, **work))
+        except torch.OutOfMemoryError:
+            served = False
+            assert ours.card.allocated_bytes() == 0
+        plain.card.capacity = ours.card.capacity
+        try:
+            fits = bool(plain.request(**work))
+        except torch.OutOfMemoryError:
+            fits = False
+        assert served or not fits
+        assert ours.card.allocated_bytes() == ours.stats.idle_bytes
+        outcomes.append(fits)
+        kept.append(ours.stats.resident_bytes)
+    assert any(outcomes) and max(kept) > 0 and RETRY in caplog.text
+
+
+def test_a_size_that_ran_out_is_not_run_twice_again(serve, caplog):
+    """Activations grow, though what the blocks receive does not."""
+    server, pyramid = Server(MODEL_BYTES // 2), (4 * KIB, 7 * KIB, 16 * KIB)
+    for _ in range(4):
+        serve(server, activations=pyramid)
+    assert caplog.text.count(RETRY) == 1
+    assert server.stats.resident_bytes > MODEL_BYTES // 4
+
+
+def test_room_grows_for_a_need_that_no_peak_shows(serve, caplog):
+    server = Server(MODEL_BYTES)
+    borrow = server.card.borrow
+
+    def borrow_with_gaps(nbytes):
+        if nbytes and server.card.free_bytes() < 5 * nbytes:
+            raise torch.OutOfMemoryError
+        borrow(nbytes)
+
+    server.card.borrow = borrow_with_gaps
+    for _ in range(8):
+        caplog.clear()
+        serve(server, activations=8 * KIB)
+    assert RETRY not in caplog.text and server.stats.resident_bytes > MODEL_BYTES // 4
+
+
+def test_the_second_attempt_starts_from_the_same_request(serve):
+    generator = torch.Generator().manual_seed(3)
+    batch, seen = Req(sampling_params=SamplingParams(prompt="a", width=8), generator=generator), []
+
+    def stage():
+        noise = torch.rand(1, generator=batch.generator).item()
+        seen.append(
+            (batch.width, len(batch.prompt_embeds), dict(batch.extra), batch.latents, noise)
+        )
+        batch.width, batch.latents, batch.extra["done"] = 16, noise, True
+        batch.prompt_embeds.append(noise)
+
+    serve(Server(MODEL_BYTES), batch, stage=stage, activations=(0, 0, MODEL_BYTES // 2))
+    assert len(seen) == 2 and seen[0] == seen[1]
+
+
+def test_an_explicit_residency_gives_way_for_one_request(serve, caplog):
+    server = Server(MODEL_BYTES, resident=0.75)
+    serve(server, activations=MODEL_BYTES // 2)
+    assert "Lower --chunkflow-resident" in caplog.text and server.stats.resident_bytes == 0
+    serve(server)
+    assert server.stats.resident_bytes == 0.75 * MODEL_BYTES
+
+
+@pytest.mark.parametrize("part", ["encoder", "vae"])
+def test_nothing_is_run_again_where_it_would_have_no_more_room(serve, part):
+    attempts = []
+    with pytest.raises(torch.OutOfMemoryError):
+        stage = partial(attempts.append, 1)
+        serve(Server(MODEL_BYTES, resident=0), stage=stage, **{part: 2 * MODEL_BYTES})
+    assert attempts == [1]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, ValueError])
+def test_a_failure_leaves_nothing_on_the_card_while_its_error_lives(serve, error):
+    from sglang.multimodal_gen.runtime.models.vaes.wanvae import AutoencoderKLWan
+
+    server, batch = Server(MODEL_BYTES), Req(sampling_params=SamplingParams(prompt="a"))
+    vae = AutoencoderKLWan.__new__(AutoencoderKLWan)
+    config = SimpleNamespace(load_decoder=True, load_encoder=False)
+    vars(vae).update(config=config, decoder=torch.nn.Module())
+
+    def decode():
+        in_frame, batch.latents, cached = (server.card.hold(torch.ones(1), KIB) for _ in range(3))
+        vars(vae)["_feat_map"] = [cached]
+        raise error(len(in_frame))
+
+    def stage():
+        try:
+            decode()
+        except error as cause:
+            raise RuntimeError("in a stage") from cause
+
+    with pytest.raises(RuntimeError) as raised:
+        serve(server, batch, {"vae": vae}, stage)
+    assert server.card.allocated_bytes() == 0 and isinstance(raised.value.__cause__, error)
+
+
+def test_requests_are_sized_by_the_clip_by_a_frame_and_by_their_inputs():
+    sides = {"width": 8, "height": 4, "num_frames": 5, "num_outputs_per_prompt": 3}
+    clip = SimpleNamespace(prompt=["a", "b"], image_path=None, video_path="v", **sides)
+    edit = {"prompt": "a", "width": None, "height": None, "image_path": ["x", "y"]}
+    from_images = SimpleNamespace(**vars(clip) | edit | {"video_path": None})
+    assert lifecycle.size_of([clip, from_images]) == (192 * 5 + 3 * 5, 192 + 3, 3)
