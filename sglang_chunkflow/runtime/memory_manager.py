@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -71,15 +72,17 @@ class MemoryManager:
         """
         for group, plan, _ in plans:
             self._residents.trim_to(group, plan)
+        later = self._fetcher.groups
         for group, plan, room_beside in plans:
-            others = self._residents.nbytes - self._residents.nbytes_of(group)
+            later.remove(group)
             # Loading takes a bundle's worth beside the residents, for which the buffers stand.
-            if others + plan.resident_bytes + plan.staging_bytes > room:
+            if (left := room - plan.resident_bytes - plan.staging_bytes) < 0:
                 return
-            if not _fits(lambda: self._fetcher.preload(group, plan)):  # noqa: B023
+            self._shrink(later, left)
+            if not _fits(partial(self._fetcher.preload, group, plan)):
                 self._fetcher.copy_stream.drain()
                 return self._shrink([group], 0)
-            room = min(room, plan.resident_bytes + room_beside)
+            room = min(room - plan.resident_bytes, room_beside)
 
     def free_all(self) -> None:
         """The host store may change after it."""

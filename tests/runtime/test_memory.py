@@ -6,10 +6,11 @@ import pytest
 import torch
 from support import toy
 from support.card import BLOCK_BYTES, MODEL_BYTES, Card, Server, toy_margins  # noqa: F401
+from support.streamers import run
 
 from sglang_chunkflow.device.peaks import Peaks
 from sglang_chunkflow.fetch.residents import SLABS
-from sglang_chunkflow.runtime.request import InputSize
+from sglang_chunkflow.runtime.request import InputSize, RequestSize
 from sglang_chunkflow.units import KIB
 
 
@@ -141,17 +142,13 @@ def test_running_out_of_memory_frees_everything_and_forgets_no_other_size():
 def test_any_other_failure_leaves_no_more_than_an_idle_server_holds():
     server = Server(MODEL_BYTES + 16 * KIB)
     for _ in range(2):
-        server.request(encoder=64 * KIB)
-    idle = server.card.allocated_bytes()
-
-    def fail(stages):
-        stages()
-        assert server.card.allocated_bytes() > idle
-        raise KeyError
-
-    with pytest.raises(KeyError):
-        server.request(encoder=64 * KIB, execute=fail)
-    assert 0 < server.card.allocated_bytes() <= 64 * KIB
+        server.request(vae=64 * KIB)
+    streamer, idle = server.streamer, server.card.allocated_bytes()
+    streamer.begin_request(RequestSize(1))
+    run(streamer, server.models[0], range(3))
+    assert server.card.allocated_bytes() > idle
+    streamer.fail_request(out_of_memory=False)
+    assert 0 < server.card.allocated_bytes() <= idle
 
 
 def test_a_warm_up_keeps_nothing_and_leaves_the_peak_counter_alone():
