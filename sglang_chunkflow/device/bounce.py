@@ -10,7 +10,7 @@ PIECE_BYTES = 8 * MIB
 
 
 class BounceBuffer:
-    """The host fills one half while the other is sent."""
+    """A pinned buffer of two halves. The host fills one while the other is sent."""
 
     def __init__(self, device: Device) -> None:
         with torch.inference_mode(False):

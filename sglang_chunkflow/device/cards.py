@@ -1,10 +1,14 @@
-"""Every GPU that this process can use. It imports on a host without CUDA's packages."""
+"""This machine's GPUs and NUMA nodes. It imports on a host without CUDA's packages."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from sglang_chunkflow.device.protocol import Device
+
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,11 @@ class GpuInfo:
 
 def torch_cuda_version() -> str | None:
     return torch.version.cuda
+
+
+def gpu_memory_bytes() -> int | None:
+    """The first GPU's memory, or `None` without one."""
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
 
 
 def list_cards() -> list[GpuInfo]:
@@ -55,3 +64,9 @@ def open_card(index: int) -> Device:
 
 def has_peer_access(first: int, second: int) -> bool:
     return torch.cuda.can_device_access_peer(first, second)
+
+
+def numa_nodes(cpus: Path = _CPUS) -> str:
+    """The NUMA nodes of the cores that this process may run on, as in `0` or `0,1`."""
+    links = (link for cpu in os.sched_getaffinity(0) for link in cpus.glob(f"cpu{cpu}/node[0-9]*"))
+    return ",".join(sorted({link.name.removeprefix("node") for link in links})) or "0"

@@ -22,17 +22,24 @@ _IDLE_S = 0.001
 
 @dataclass
 class CpuEvent:
+    """A point in a stream's queue, which is done once the stream has got there."""
+
     done: bool = False
 
 
 @dataclass(frozen=True)
 class _Operation:
+    """Queued work, and the condition that it waits for."""
+
     is_ready: Callable[[], bool]
     run: Callable[[], object]
 
 
 class CpuStream:
-    """An `inline` stream stands for the calling thread, where torch runs its CPU operators."""
+    """A `Stream` whose queue its device runs.
+
+    An `inline` one stands for the calling thread, where torch runs its CPU operators.
+    """
 
     def __init__(self, device: "CpuDevice", *, inline: bool) -> None:
         self._device = device
@@ -83,6 +90,8 @@ class CpuStream:
 
 
 class CpuDevice:
+    """The `Device` without a GPU. `seed` decides the order in which its streams advance."""
+
     torch_device = torch.device("cpu")
     name = "CPU"
     # A CPU collective holds its thread until the slowest rank arrives.
@@ -123,7 +132,7 @@ class CpuDevice:
         """Run queued work until the condition holds, and by chance a little more."""
         while not until():
             if not self._run_one():
-                time.sleep(_IDLE_S)  # Only a peer or the gate's watchdog can unblock a queue.
+                time.sleep(_IDLE_S)  # Only another rank or the watchdog can unblock a queue.
         while self._random.random() < self._eagerness and self._run_one():
             pass
 

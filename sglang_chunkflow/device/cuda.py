@@ -33,6 +33,8 @@ def _unpin(storage: torch.UntypedStorage) -> None:
 
 
 class CudaStream:
+    """A `Stream` on one of CUDA's."""
+
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
         self._handle = stream.cuda_stream
@@ -71,6 +73,8 @@ class CudaStream:
 
 
 class CudaDevice:
+    """The `Device` for the calling thread's GPU."""
+
     gate_patience_s = 0.25
     has_timings = True
 
@@ -105,16 +109,16 @@ class CudaDevice:
 
     def upload(self, source: torch.Tensor) -> torch.Tensor:
         target = torch.empty_like(source, device=self.torch_device)
-        if source.nbytes <= PIECE_BYTES or source.is_pinned() or not self._staging.is_pinned:
+        if source.nbytes <= PIECE_BYTES or source.is_pinned() or not self._bounce.is_pinned:
             return target.copy_(source)
-        # The driver would stage these on one thread, at a third of the speed of torch's.
+        # The driver would buffer these on one thread, at a third of the speed of torch's.
         stream = self.current_stream()
-        self._staging.copy(stream, target, 0, source, 0, source.nbytes)
+        self._bounce.copy(stream, target, 0, source, 0, source.nbytes)
         stream.synchronize()
         return target
 
     @cached_property
-    def _staging(self) -> BounceBuffer:
+    def _bounce(self) -> BounceBuffer:
         return BounceBuffer(self)
 
     def pin(self, buffer: torch.Tensor) -> bool:

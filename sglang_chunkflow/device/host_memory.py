@@ -1,9 +1,8 @@
-"""Host buffers that a device can pin, the room for them, and the speed of the link from them."""
+"""Host buffers that a device can pin, and the room for them."""
 
 import ctypes
 import mmap
 import os
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,11 +11,6 @@ import psutil
 import torch
 
 from sglang_chunkflow.device import cgroups
-from sglang_chunkflow.device.protocol import Device
-from sglang_chunkflow.units import MIB
-
-_PROBE_COPIES = 4
-_PROBE_ROUNDS = 5
 
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 _inherited: list[mmap.mmap] = []
@@ -67,21 +61,3 @@ class ScratchBuffer:
 
     def free(self) -> None:
         self._buffer = None
-
-
-def link_bandwidth(device: Device, probe_bytes: int = 256 * MIB) -> float | None:
-    """The best host-to-device bytes a second from pinned memory, or `None` if none can be had."""
-    source = host_buffer(probe_bytes).fill_(1)
-    if not device.pin(source):
-        return None
-    target = torch.empty_like(source, device=device.torch_device)
-    stream = device.current_stream()
-    times = []
-    for _ in range(_PROBE_ROUNDS):
-        stream.synchronize()
-        start = time.perf_counter()
-        for _ in range(_PROBE_COPIES):
-            stream.copy(target, 0, source, 0, probe_bytes)
-        stream.synchronize()
-        times.append(time.perf_counter() - start)
-    return _PROBE_COPIES * probe_bytes / min(times)

@@ -14,7 +14,7 @@ class Pcie:
 
 
 class Nvml:
-    """An answer is `None` where the library is missing, or the driver will not say."""
+    """Queries to the library. An answer is `None` if it is missing, or the driver will not say."""
 
     def __init__(self) -> None:
         self.error: str | None = None

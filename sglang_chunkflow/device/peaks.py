@@ -6,6 +6,8 @@ from sglang_chunkflow.device.protocol import Device
 
 
 class Peaks:
+    """The device's peak memory, for several readers that each start afresh when they read."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         # For each reader, the most allocated and reserved that resets have since hidden from it.

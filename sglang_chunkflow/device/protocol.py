@@ -44,6 +44,8 @@ class Stream(Protocol):
 
 
 class Device(Protocol):
+    """A GPU, or the CPU in its place: its streams, its memory and its clock."""
+
     torch_device: torch.device
     name: str
     # How long one pause may hold the gate before the watchdog opens it.

@@ -1,16 +1,22 @@
-"""Trials of the host's side of streaming: copies for a set time, and pinning."""
+"""What is tried on a device outside any request: the link's speed, pinning, and kernels."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Barrier, BrokenBarrierError
 
 import torch
 
+from sglang_chunkflow.device import packing
 from sglang_chunkflow.device.host_memory import host_buffer
 from sglang_chunkflow.device.protocol import Device
-from sglang_chunkflow.units import MIB
+from sglang_chunkflow.units import KIB, MIB
+
+# About what pageable memory gives.
+GUESSED_LINK_BYTES_PER_S = 10e9
+_PROBE_COPIES = 4
+_PROBE_ROUNDS = 5
 
 PIECE_BYTES = 128 * MIB
 _ROUND_S = 0.15
@@ -18,8 +24,31 @@ _ROUNDS = 3
 _BUSY_COPIES = 16
 
 
+def link_bandwidth(device: Device, probe_bytes: int = 256 * MIB) -> float | None:
+    """The best host-to-device bytes a second from pinned memory, or `None` if none can be had."""
+    source = host_buffer(probe_bytes).fill_(1)
+    if not device.pin(source):
+        return None
+    target = torch.empty_like(source, device=device.torch_device)
+    stream = device.current_stream()
+    times = []
+    for _ in range(_PROBE_ROUNDS):
+        stream.synchronize()
+        start = time.perf_counter()
+        for _ in range(_PROBE_COPIES):
+            stream.copy(target, 0, source, 0, probe_bytes)
+        stream.synchronize()
+        times.append(time.perf_counter() - start)
+    return _PROBE_COPIES * probe_bytes / min(times)
+
+
+def rough_link_bytes_per_s(device: Device) -> float:
+    """Takes a few milliseconds, and reads a percent or two low."""
+    return link_bandwidth(device, 16 * MIB) or GUESSED_LINK_BYTES_PER_S
+
+
 class Copier:
-    """One host buffer and its target. Use it on the thread that opened the device."""
+    """Times copies from one host buffer. Use it on the thread that opened the device."""
 
     def __init__(self, device: Device, *, pin: bool) -> None:
         self._source = host_buffer(PIECE_BYTES).fill_(1)
@@ -84,3 +113,12 @@ def pin_up_to(device: Device, nbytes: int) -> int:
             return at
         held.append(piece)
     return nbytes
+
+
+def load_kernels(device: Device, dtypes: Iterable[torch.dtype]) -> None:
+    """Loading a kernel waits for the whole device, gated copies included."""
+    for dtype in dtypes:
+        raw = torch.zeros(64 * KIB, dtype=torch.uint8, device=device.torch_device)
+        packed = packing.pack(raw, dtype)
+        assert packed is not None, "zeros always shrink"
+        device.unpack(*packed, raw)
