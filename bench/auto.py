@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _measure(args: argparse.Namespace, server_flags: Sequence[str]) -> None:
-    from sglang_chunkflow.device.discovery import gpu_memory_bytes
+    from sglang_chunkflow.device.cards import gpu_memory_bytes
     from sglang_chunkflow.tools.models.write import write_model
 
     if not args.tiny and gpu_memory_bytes() is None:

@@ -128,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    from sglang_chunkflow.device.discovery import gpu_memory_bytes
+    from sglang_chunkflow.device.cards import gpu_memory_bytes
 
     args, server_flags = _parser().parse_known_args(argv)
     saved, status = report.Saved(report.FORMAT, report.VERSION, server_flags), 0

@@ -82,7 +82,7 @@ def _report(record: store.Record) -> bool:
 
 def _measure(args: argparse.Namespace, plan: run.Plan, records: dict[str, store.Record]) -> bool:
     budget = run.Budget(args.minutes * 60)
-    from sglang_chunkflow.device.discovery import gpu_memory_bytes
+    from sglang_chunkflow.device.cards import gpu_memory_bytes
 
     if not args.tiny and gpu_memory_bytes() is None:
         raise ChunkFlowError("Measuring needs a GPU. Without one, use --render or --tiny.")

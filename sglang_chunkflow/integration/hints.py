@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed
 from sglang.multimodal_gen.registry import get_model_info
 
-from sglang_chunkflow.device import readiness
+from sglang_chunkflow.device import probes
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.integration import weight_sizes
 from sglang_chunkflow.integration.worker import Worker
@@ -76,7 +76,7 @@ def _scenario(rank: Worker, scheduler: Any, split: Split) -> Scenario:
     hardware = replace(
         card,
         memory_bytes=rank.device.free_bytes() + dit.fixed_bytes,
-        link_bytes_per_s=readiness.rough_link_bytes_per_s(rank.device),
+        link_bytes_per_s=probes.rough_link_bytes_per_s(rank.device),
         nvlink_bytes_per_s=None if on_pcie else card.nvlink_bytes_per_s,
     )
     exchange = Exchange.of(rank.activation.exchange)

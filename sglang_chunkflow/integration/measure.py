@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sglang_chunkflow.device.host_memory import link_bandwidth
 from sglang_chunkflow.device.peaks import Peaks
+from sglang_chunkflow.device.probes import link_bandwidth
 from sglang_chunkflow.device.protocol import Device, Timestamp
 from sglang_chunkflow.stats import Measurement
 

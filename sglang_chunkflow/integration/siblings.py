@@ -8,7 +8,7 @@ import torch.distributed as dist
 from sglang.multimodal_gen.runtime.distributed import parallel_state
 
 from sglang_chunkflow import environment
-from sglang_chunkflow.device import numa
+from sglang_chunkflow.device import cards
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.fetch.shard_group import ShardGroup, gather_objects
 from sglang_chunkflow.runtime.stall_monitor import StallMonitor
@@ -39,7 +39,7 @@ def host_pool() -> HostPool | None:
     """Every rank must call it. `None` for one that is alone on its machine."""
     if not _has_siblings():
         return None
-    pool = HostPool(numa.home_nodes(), _from_everyone)
+    pool = HostPool(cards.numa_nodes(), _from_everyone)
     return pool if pool.ranks > 1 else None
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from sglang_chunkflow.device import readiness
+from sglang_chunkflow.device import probes
 from sglang_chunkflow.fetch.copy_stream import CopyStream
 from sglang_chunkflow.fetch.trace import TracedStep
 from sglang_chunkflow.planning.forecast import Rates, StepTimes, forecast_ms
@@ -24,7 +24,7 @@ class Lesson:
 
 class StepTimer:
     def __init__(self, link: CopyStream) -> None:
-        self.link_bytes_per_s = readiness.GUESSED_LINK_BYTES_PER_S
+        self.link_bytes_per_s = probes.GUESSED_LINK_BYTES_PER_S
         self._link, self._device, self._trace = link, link.device, link.trace
         self._rates: Rates | None = None
         self._unread: deque[tuple[TracedStep, Lesson | None]] = deque()

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import sub
 
-from sglang_chunkflow.device import readiness
+from sglang_chunkflow.device import probes
 from sglang_chunkflow.device.peaks import Peaks
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.fetch.copy_stream import CopyStream
@@ -101,9 +101,9 @@ class Streamer:
     def prepare(self) -> None:
         """Once every model is added: refuse settings that cannot run, and ready the device."""
         self._allotment.prepare()
-        self._ledger.link_bytes_per_s = readiness.rough_link_bytes_per_s(self.device)
+        self._ledger.link_bytes_per_s = probes.rough_link_bytes_per_s(self.device)
         stored = (s for model in self.models for block in model.blocks for s in block.stored)
-        readiness.load_kernels(self.device, {s.layout.dtype for s in stored if s.layout})
+        probes.load_kernels(self.device, {s.layout.dtype for s in stored if s.layout})
 
     def reserve(self, nbytes: int) -> None:
         """Leave this much of the cap to others. Call it before a pass's first block."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from support.servers import BENCH, assert_benchmark_runs
 
-from sglang_chunkflow.device import discovery
+from sglang_chunkflow.device import cards
 from sglang_chunkflow.stats import Measurement, RankStats
 from sglang_chunkflow.tools.ab.report import Sample
 from sglang_chunkflow.tools.client import ServerError
@@ -102,7 +102,7 @@ def host(tmp_path, monkeypatch):
         ]
         return record
 
-    monkeypatch.setattr(discovery, "gpu_memory_bytes", lambda: 1)
+    monkeypatch.setattr(cards, "gpu_memory_bytes", lambda: 1)
     monkeypatch.setattr(sweeps, "_require", lambda *_: None)
     monkeypatch.setattr(run, "write_model", write_model)
     monkeypatch.setattr(run.Sizes, "read", written.get)

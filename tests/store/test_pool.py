@@ -14,7 +14,7 @@ from support.host_faults import from_checkpoint
 from support.pools import SIZE, files, gather, share
 from support.ranks import on_forks, on_ranks, pool_files
 
-from sglang_chunkflow.device import host_memory, numa
+from sglang_chunkflow.device import cards, host_memory
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.store.shared_pool import HostPool, digest_of
 from sglang_chunkflow.units import GIB, MIB
@@ -53,7 +53,7 @@ def test_a_ranks_home_is_the_nodes_of_its_cores(tmp_path, monkeypatch):
         (tmp_path / f"cpu{cpu}" / f"node{node}").mkdir(parents=True)
     for cores, home in [({0, 1}, "0"), ({3}, "1"), ({1, 2}, "0,1"), ({9}, "0")]:
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: cores)
-        assert numa.home_nodes(tmp_path) == home
+        assert cards.numa_nodes(tmp_path) == home
 
 
 def outlive(rank, size):

@@ -13,7 +13,7 @@ from support import ROOT
 from support.system_trees import CARD, V1, V2, tree
 
 from sglang_chunkflow.cli.main import main
-from sglang_chunkflow.device import cards, trials
+from sglang_chunkflow.device import cards, probes
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.device.nvml import Nvml, Pcie
 from sglang_chunkflow.errors import ChunkFlowError
@@ -124,8 +124,8 @@ def test_nvml_answers_what_the_driver_will_say(monkeypatch):
 
 @pytest.fixture
 def small_trials(monkeypatch):
-    monkeypatch.setattr(trials, "PIECE_BYTES", 4 * KIB)
-    monkeypatch.setattr(trials, "_ROUND_S", 0)
+    monkeypatch.setattr(probes, "PIECE_BYTES", 4 * KIB)
+    monkeypatch.setattr(probes, "_ROUND_S", 0)
 
 
 def test_a_full_gpu_does_not_hide_the_others(small_trials, monkeypatch):
@@ -155,13 +155,13 @@ def test_a_failing_copier_does_not_leave_the_others_waiting(small_trials):
         raise RuntimeError("no room")
 
     with pytest.raises(RuntimeError, match="no room"):
-        trials.bytes_per_s_together([lambda: trials.Copier(CpuDevice(), pin=True), fail])
+        probes.bytes_per_s_together([lambda: probes.Copier(CpuDevice(), pin=True), fail])
 
 
 def test_pinning_stops_where_the_host_refuses(small_trials):
     device, answers = CpuDevice(), iter([True, True, False])
     device.pin = lambda _: next(answers)
-    assert trials.pin_up_to(device, MIB) == 8 * KIB
+    assert probes.pin_up_to(device, MIB) == 8 * KIB
 
 
 def test_pinning_is_bounded(capsys):

@@ -13,7 +13,7 @@ from support import ROOT
 
 from sglang_chunkflow.cli import plan as plan_command
 from sglang_chunkflow.cli.main import main
-from sglang_chunkflow.device import discovery
+from sglang_chunkflow.device import cards
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.simulator.hardware import CARDS, find_card
@@ -268,7 +268,7 @@ def test_warnings(plan, line, warning):
     ],
 )
 def test_bad_flags_are_refused(line, message, capsys, monkeypatch):
-    monkeypatch.setattr(discovery, "gpu_memory_bytes", lambda: None)
+    monkeypatch.setattr(cards, "gpu_memory_bytes", lambda: None)
     assert main(["plan", "--gpu=l4", *line.split()]) == 2
     assert message in capsys.readouterr().err
 
@@ -370,7 +370,7 @@ def test_start_up_survives_whatever_it_serves(
     dit = type(change.get("dit", WAN_CONFIG["_class_name"]), (torch.nn.Module,), {})()
     dit.hf_config = PRESETS["wan-14b"][2]
     worker = SimpleNamespace(pipeline=SimpleNamespace(modules={"transformer": dit}))
-    monkeypatch.setattr(server_hints.readiness, "rough_link_bytes_per_s", lambda _: 25e9)
+    monkeypatch.setattr(server_hints.probes, "rough_link_bytes_per_s", lambda _: 25e9)
     with caplog.at_level(logging.INFO, server_hints.logger.name):
         server_hints.log_hints(rank, SimpleNamespace(worker=worker))
     logged = [record for record in caplog.records if record.name == server_hints.logger.name]

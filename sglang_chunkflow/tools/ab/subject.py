@@ -52,7 +52,7 @@ def at_path(model_path: str) -> Subject:
 
 def sized_to_machine(folder: Path) -> Subject:
     """Writes a built-in model to `folder`: as deep a Wan2.2-TI2V-5B as fits, or a tiny Wan."""
-    from sglang_chunkflow.device.discovery import gpu_memory_bytes
+    from sglang_chunkflow.device.cards import gpu_memory_bytes
     from sglang_chunkflow.tools.models.write import write_model
 
     gpu_bytes = gpu_memory_bytes()

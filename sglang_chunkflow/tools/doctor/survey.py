@@ -10,9 +10,8 @@ from itertools import combinations
 
 import torch
 
-from sglang_chunkflow.device import cards, trials
+from sglang_chunkflow.device import cards, probes
 from sglang_chunkflow.device.nvml import Nvml
-from sglang_chunkflow.device.readiness import load_kernels
 from sglang_chunkflow.tools.doctor import system
 from sglang_chunkflow.tools.doctor.facts import Gpu, GpuSurvey, NumaNode, Pair, PinTrial
 
@@ -35,9 +34,9 @@ def _running_on(cpus: Sequence[int]) -> Iterator[None]:
             os.sched_setaffinity(0, before)
 
 
-def _copier(gpu: Gpu, cpus: Sequence[int], pin: bool = True) -> trials.Copier:
+def _copier(gpu: Gpu, cpus: Sequence[int], pin: bool = True) -> probes.Copier:
     with _running_on(cpus):
-        return trials.Copier(cards.open_card(gpu.index), pin=pin)
+        return probes.Copier(cards.open_card(gpu.index), pin=pin)
 
 
 def _near_cpus(gpu: Gpu, nodes: Sequence[NumaNode]) -> tuple[int, ...]:
@@ -63,7 +62,7 @@ def _try_alone(gpu: Gpu, nodes: Sequence[NumaNode], nvml: Nvml) -> Gpu:
 
 
 def _try_together(gpus: Sequence[Gpu], nodes: Sequence[NumaNode]) -> tuple[Gpu, ...]:
-    def pinned_copier(gpu: Gpu) -> trials.Copier:
+    def pinned_copier(gpu: Gpu) -> probes.Copier:
         copier = _copier(gpu, _near_cpus(gpu, nodes))
         if not copier.pinned:
             raise RuntimeError("the host refused to pin a buffer for each GPU")
@@ -72,7 +71,7 @@ def _try_together(gpus: Sequence[Gpu], nodes: Sequence[NumaNode]) -> tuple[Gpu, 
     able = [gpu for gpu in gpus if gpu.pinned_bytes_per_s and not gpu.error]
     if len(able) < 2:
         return tuple(gpus)
-    speeds = trials.bytes_per_s_together([partial(pinned_copier, gpu) for gpu in able])
+    speeds = probes.bytes_per_s_together([partial(pinned_copier, gpu) for gpu in able])
     found = dict(zip(able, speeds, strict=True))
     return tuple(replace(gpu, together_bytes_per_s=found.get(gpu)) for gpu in gpus)
 
@@ -113,10 +112,10 @@ def survey(pin_bytes: int) -> GpuSurvey:
         return found
     device, start = cards.open_card(working.index), time.perf_counter()
     if pin_bytes:
-        pinned = trials.pin_up_to(device, pin_bytes)
+        pinned = probes.pin_up_to(device, pin_bytes)
         found = replace(found, pin_trial=PinTrial(pin_bytes, pinned, time.perf_counter() - start))
     try:
-        load_kernels(device, [torch.bfloat16])
+        probes.load_kernels(device, [torch.bfloat16])
         device.current_stream().synchronize()
     except Exception as error:  # Triton and its C compiler raise many kinds.
         found = replace(found, kernel_error=_describe(error))

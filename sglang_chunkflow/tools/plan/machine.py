@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from sglang_chunkflow.device import discovery
-from sglang_chunkflow.device.host_memory import link_bandwidth
+from sglang_chunkflow.device import cards
+from sglang_chunkflow.device.probes import link_bandwidth
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.simulator.hardware import UNPACK_SHARE, Hardware, find_card
@@ -17,7 +17,7 @@ _ROUNDS, _ROUND_MS, _MOST_CALLS = 5, 150, 500
 
 
 def this_machine() -> Hardware:
-    if discovery.gpu_memory_bytes() is None:
+    if cards.gpu_memory_bytes() is None:
         raise ChunkFlowError("This machine has no GPU to measure. Name a preset with --hardware.")
     from sglang_chunkflow.device.cuda import CudaDevice
 

@@ -78,10 +78,10 @@ def every_rank_on_cpu():
 
 def trials_on_cpu():
     """`auto` runs its trials on a CPU too, and takes the link for too fast to rule any out."""
-    from sglang_chunkflow.device import cpu, readiness
+    from sglang_chunkflow.device import cpu, probes
 
     cpu.CpuDevice.has_timings = True
-    readiness.rough_link_bytes_per_s = lambda _: 1e15
+    probes.rough_link_bytes_per_s = lambda _: 1e15
 
 
 def no_pinning():
