@@ -1,20 +1,32 @@
-"""The copy stream: runs cross the host link in chunks, each behind the gate.
+"""The copy stream: weights cross the host link in chunks, each behind the gate.
 
-A sharded run's gather follows its copy on this same stream. So whatever waits for the stream waits
-for the whole run, and a collective that has shut the gate never queues behind a gather.
+The gather of a sharded copy follows it on this same stream. So whatever waits for the stream waits
+for all of the copy's bytes, and a collective that has shut the gate never queues behind a gather.
 """
+
+import logging
+from collections.abc import Collection
+from functools import cached_property
 
 import torch
 
+from sglang_chunkflow.device.bounce import BounceBuffer
 from sglang_chunkflow.device.protocol import Device, Event
 from sglang_chunkflow.fetch.copies import Copy
 from sglang_chunkflow.fetch.gate import Gate
 from sglang_chunkflow.fetch.shard_group import ShardGroup
 from sglang_chunkflow.fetch.trace import Mark, Trace
+from sglang_chunkflow.store.host_block import HostBlock
+from sglang_chunkflow.units import format_size
+
+logger = logging.getLogger(__name__)
 
 
 class CopyStream:
-    """`gate` and `chunk_bytes` may change at any time, and apply to later copies."""
+    """Sends weights to the device: pinned ones directly, and others through the bounce buffer.
+
+    `gate` and `chunk_bytes` may change at any time, and apply to later copies.
+    """
 
     def __init__(
         self,
@@ -28,26 +40,38 @@ class CopyStream:
         self.gate = gate
         self.chunk_bytes = chunk_bytes
         self.trace = trace or Trace(device)
-        # While set, every one of them must send the same runs in the same order.
+        # While set, every rank in it must send the same copies in the same order.
         self.peers: ShardGroup | None = None
         self.sent_bytes = self.gathered_bytes = 0
         self._waited_for: Event = None
         # The copies since the stream last had to wait.
         self._burst: Mark | None = None
         self._burst_bytes = 0
+        self._has_warned = False
 
-    def send(self, block: int, run: Copy, target: torch.Tensor, start: int) -> None:
-        """Call `arrival` after the last of a block's runs."""
+    def prepare(self, blocks: Collection[HostBlock]) -> None:
+        """Call it with blocks that are new or updated. It warns once if any are not pinned.
+
+        It also pins the bounce buffer for them now, which a request would have to wait for.
+        """
+        unpinned = sum(block.nbytes for block in blocks if not block.pinned)
+        mapped = sum(block.mapped_bytes for block in blocks)
+        if (unpinned or mapped) and not self._has_warned:
+            logger.warning(_explain_unpinned(unpinned, mapped, bounces=self._bounce.is_pinned))
+            self._has_warned = True
+
+    def send(self, block: int, copy: Copy, target: torch.Tensor, start: int) -> None:
+        """Call `arrival` after the last of a block's copies."""
         if self._burst is None:
             self._burst = self.trace.begin("copy", block, self.stream)
-        self._burst_bytes += run.wire_bytes
-        peers = self.peers
-        if peers is None or not (shard := peers.shard_bytes(run.wire_bytes)):
-            return self._copy(run, target, start, 0, run.wire_bytes)
-        self._copy(run, target, start, peers.rank * shard, (peers.rank + 1) * shard)
-        self._copy(run, target, start, peers.size * shard, run.wire_bytes)
-        peers.gather(self.stream, target, start, shard)
-        self.gathered_bytes += (peers.size - 1) * shard
+        self._burst_bytes += copy.wire_bytes
+        group = self.peers
+        if group is None or not (shard := group.shard_bytes(copy.wire_bytes)):
+            return self._send_range(copy, target, start, 0, copy.wire_bytes)
+        self._send_range(copy, target, start, group.rank * shard, (group.rank + 1) * shard)
+        self._send_range(copy, target, start, group.size * shard, copy.wire_bytes)
+        group.gather(self.stream, target, start, shard)
+        self.gathered_bytes += (group.size - 1) * shard
 
     def arrival(self) -> Event:
         """The moment at which everything sent so far is on the device."""
@@ -72,15 +96,44 @@ class CopyStream:
         """Order the current stream after every copy, so that their buffers can be freed."""
         self.device.current_stream().wait(self.arrival())
 
-    def _copy(self, run: Copy, target: torch.Tensor, start: int, first: int, end: int) -> None:
-        chunk = self.chunk_bytes or run.wire_bytes
+    @cached_property
+    def _bounce(self) -> BounceBuffer:
+        """A rank whose weights are all pinned never has one."""
+        return BounceBuffer(self.device)
+
+    def _send_range(
+        self, copy: Copy, target: torch.Tensor, start: int, first: int, end: int
+    ) -> None:
+        chunk, source = self.chunk_bytes or copy.wire_bytes, copy.source.buffer
+        bounces = not copy.source.is_pinned and self._bounce.is_pinned
         for at in range(first, end, chunk):
             if self.gate:
                 self.gate.hold(self.stream)
-            size = min(chunk, end - at)
-            self.stream.copy(target, start + at, run.source, run.source_at + at, size)
+            size, source_at = min(chunk, end - at), copy.source_at + at
+            if bounces:
+                # This blocks until the stream has caught up. On a thread of its own it would make
+                # the device wait for the GIL, which a call that waits for the device may hold.
+                self._bounce.copy(self.stream, target, start + at, source, source_at, size)
+            else:
+                self.stream.copy(target, start + at, source, source_at, size)
         self.sent_bytes += end - first
 
     def _end_burst(self) -> None:
         self.trace.end(self._burst, self._burst_bytes)
         self._burst, self._burst_bytes = None, 0
+
+
+def _explain_unpinned(unpinned_bytes: int, mapped_bytes: int, *, bounces: bool) -> str:
+    way = "a small pinned buffer" if bounces else "the driver's own buffer"
+    parts = [f"ChunkFlow sends weights through {way}, which is slower and overlaps less."]
+    if mapped_bytes:
+        parts.append(
+            f"Host memory is short, so {format_size(mapped_bytes)} are read from the "
+            "checkpoint's files, unpacked: free some, or raise the container's limit."
+        )
+    if unpinned_bytes:
+        parts.append(
+            f"{format_size(unpinned_bytes)} are not pinned: check --pin-cpu-memory, "
+            "`ulimit -l` and the container's memory limit."
+        )
+    return " ".join(parts)

@@ -1,4 +1,4 @@
-"""The gate through which copies yield the link to collectives.
+"""The gate through which copies yield the host link to collectives.
 
 Python runs far ahead of the device, so the gate is shut and opened in stream order: a collective's
 stream writes a flag, and the copy stream waits on it before each chunk. The device cannot see that

@@ -35,7 +35,10 @@ def gather_objects(own: T, group: Any) -> list[T]:
 
 @dataclass
 class ShardGroup:
-    """`group` carries weights between devices, and `cpu_group` carries objects between hosts."""
+    """The ranks that each copy a shard of a fetch, and gather the rest from each other.
+
+    `group` carries weights between devices, and `cpu_group` carries objects between hosts.
+    """
 
     group: Any
     cpu_group: Any

@@ -51,12 +51,11 @@ class PinLimit:
             self._pool.barrier()
 
     def _room_now(self) -> int:
-        return self._room_after(self._pool.held_bytes(only_pinned=True) if self._pool else 0)
+        return self._room_after(self._pool.unfilled_bytes() if self._pool else 0)
 
     def _room_after(self, nbytes: int) -> int:
-        """Once the pool pins `nbytes` in all or, without a pool, a new buffer takes that many."""
-        taken = self._pool.filled_bytes() if self._pool else 0
-        return host_memory.available_bytes() - self._reserve_bytes - (nbytes - taken)
+        """Once buffers that have no pages yet have taken `nbytes`."""
+        return host_memory.available_bytes() - self._reserve_bytes - nbytes
 
     def _share(self, room: int) -> None:
         if (budget := self._budget) is not None:

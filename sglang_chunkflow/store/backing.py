@@ -1,48 +1,107 @@
-"""A block's dealings with the host pool: moving between buffers, and keeping one for snapshots."""
+"""Who holds a block's bytes: this rank alone, the machine's ranks, or the checkpoint's mapping."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
-from sglang_chunkflow.store.memfd import lease_of
-from sglang_chunkflow.store.shared_pool import HostPool
-
-# For each bundle that an update changes, the buffer that its bytes come from.
-Sources = Mapping[int, torch.Tensor | None]
+from sglang_chunkflow.store.memfd import Lease
+from sglang_chunkflow.store.shared_pool import HostPool, digest_of
 
 
-class SharedBacking:
+class Backing:
+    """A flat buffer of bytes, and what its holder allows. A pin or a lease lasts as long as it."""
+
+    # Whether an update may overwrite the bytes where they are.
+    is_writable = False
+    is_shared = False
+    is_mapped = False
+
+    def __init__(self, buffer: torch.Tensor, *, is_pinned: bool = False) -> None:
+        self.buffer, self.is_pinned = buffer, is_pinned
+
+    def digest(self) -> str:
+        return digest_of(self.buffer)
+
+    def read(self, offset: int, nbytes: int) -> torch.Tensor:
+        """A view, unless a write to it would reach another rank."""
+        return self.buffer.narrow(0, offset, nbytes)
+
+    def keep(self) -> "Backing | None":
+        """The same bytes where no update changes them, or `None` if that takes a copy."""
+        return None
+
+
+class PrivateBacking(Backing):
+    """Bytes of this rank alone."""
+
+    is_writable = True
+
+
+class MappedBacking(Backing):
+    """One weight in the mapping of the checkpoint's file, which the kernel may page out."""
+
+    is_mapped = True
+
+    def keep(self) -> Backing:
+        return self
+
+
+class SharedBacking(Backing):
+    """A file of the host pool, which other ranks may be reading."""
+
+    is_shared = True
+
+    def __init__(self, lease: Lease, base: "KeptBase", *, is_pinned: bool = False) -> None:
+        super().__init__(lease.buffer, is_pinned=is_pinned)
+        self.lease, self._base = lease, base
+
+    def digest(self) -> str:
+        return self.lease.digest
+
+    def read(self, offset: int, nbytes: int) -> torch.Tensor:
+        return super().read(offset, nbytes).clone()
+
+    def keep(self) -> Backing | None:
+        return self._base.keep(self.lease)
+
+
+# For each bundle that an update changes, where its bytes come from. `None` for new tensors.
+Sources = Mapping[int, Backing | None]
+
+
+class KeptBase:
+    """The earlier file of a shared block that its snapshots point into, for as long as they live.
+
+    There is only one at a time, or each new adapter would keep another copy of the block.
+    """
+
     def __init__(self, pool: HostPool) -> None:
-        self.pool = pool
-        self._kept: Callable[[], torch.Tensor | None] = lambda: None
-        # The bundles that may differ from the kept buffer's.
+        self._pool = pool
+        self._kept: weakref.ref[SharedBacking] | None = None
+        # The bundles that may differ from the kept file's.
         self._changed: set[int] = set()
 
-    def keep(self, buffer: torch.Tensor) -> torch.Tensor | None:
-        """The block's bytes, for snapshots to point into.
-
-        Only one buffer at a time, or each new adapter would keep another copy of the block.
-        """
-        lease = lease_of(buffer)
-        if (kept := self._kept()) is None:
-            kept = lease.file.lease(buffer.nbytes, lease.digest, streams=False)
+    def keep(self, lease: Lease) -> SharedBacking | None:
+        """`None` if other bytes are kept already."""
+        if (kept := self._backing()) is None:
+            kept = SharedBacking(self._pool.lease_again(lease, streams=False), self)
             self._kept, self._changed = weakref.ref(kept), set()
-        return kept if lease_of(kept).digest == lease.digest else None
+        return kept if kept.lease.digest == lease.digest else None
 
-    def begin_move(self, sources: Sources) -> torch.Tensor | None:
-        """The kept buffer's bytes if the update restores them, as unmerging does."""
+    def begin_update(self, sources: Sources) -> Lease | None:
+        """A lease on the kept file if the update restores all of it, as unmerging does."""
         self._changed.update(sources)
-        if (kept := self._kept()) is None or self._changed - self._restored(sources):
+        if (kept := self._backing()) is None or self._changed - self._restored(sources):
             return None
-        return lease_of(kept).file.lease(kept.nbytes, lease_of(kept).digest, streams=True)
+        return self._pool.lease_again(kept.lease, streams=True)
 
-    def end_move(self, sources: Sources, left: torch.Tensor | None) -> None:
-        """Only once the block reads its new buffer, as any rank may now write to the one `left`."""
+    def end_update(self, sources: Sources) -> None:
         self._changed -= self._restored(sources)
-        if left is not None:
-            self.pool.release(left)
+
+    def _backing(self) -> SharedBacking | None:
+        return self._kept() if self._kept else None
 
     def _restored(self, sources: Sources) -> set[int]:
-        kept = self._kept()
+        kept = self._backing()
         return {i for i, source in sources.items() if kept is not None and source is kept}

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 
+from sglang_chunkflow.store.backing import Backing, Sources
 from sglang_chunkflow.store.bundle import ALIGNMENT, Bundle
 from sglang_chunkflow.store.stored_bundle import StoredBundle
 
@@ -32,44 +33,69 @@ def overwrite(old: StoredBundle, content: Content) -> StoredBundle:
 
 
 class BlockLayout:
-    """Bundles in `mapped` stay where they are. `cacheable` names weights."""
+    """The contents of a block's next buffer, and the room that each bundle has in it.
+
+    Bundles in the checkpoint's mapping stay there and take no room, unless their indices are in
+    `updated`. `cacheable` names weights.
+    """
 
     def __init__(
         self,
         bundles: Sequence[Bundle],
         contents: Sequence[Content],
-        mapped: set[int],
         cacheable: Collection[str],
+        updated: Collection[int] = (),
     ) -> None:
-        self.contents, self.mapped = contents, mapped
-        self._bundles, self._cacheable = bundles, cacheable
-        self.rooms = [0 if i in mapped else size_of(bundles[i], c) for i, c in enumerate(contents)]
+        self.updated = updated
+        self._bundles, self._contents, self._cacheable = bundles, contents, cacheable
+        self._staying = {
+            index: content
+            for index, content in enumerate(contents)
+            if isinstance(content, StoredBundle) and content.source.is_mapped
+            if index not in updated
+        }
+        self.rooms = [
+            0 if index in self._staying else size_of(bundles[index], content)
+            for index, content in enumerate(contents)
+        ]
 
     @property
     def nbytes(self) -> int:
         return sum(self.rooms)
 
-    def widen(self, indices: Collection[int]) -> None:
-        for index in indices:
+    @property
+    def raw_bytes(self) -> int:
+        return sum(entry.nbytes for entry in self._bundles)
+
+    def sources(self) -> Sources:
+        """Of the updated bundles, or of all if this is no update."""
+        return {
+            index: content.source if isinstance(content, StoredBundle) else None
+            for index, content in enumerate(self._contents)
+            if index in self.updated or not self.updated
+        }
+
+    def widen_updated(self) -> None:
+        for index in self.updated:
             slack = -(-int(_SLACK * self.rooms[index]) // ALIGNMENT) * ALIGNMENT
             self.rooms[index] = min(self.rooms[index] + slack, self._bundles[index].nbytes)
 
-    def places(self, buffer: torch.Tensor) -> list[StoredBundle]:
-        """Each bundle, in a buffer that holds the contents."""
+    def stored_in(self, backing: Backing) -> list[StoredBundle]:
+        """Each bundle, once `backing` has been filled."""
         *offsets, _ = accumulate(self.rooms, initial=0)
-        places = []
-        for index, (entry, content) in enumerate(zip(self._bundles, self.contents, strict=True)):
+        stored = []
+        for index, (entry, content) in enumerate(zip(self._bundles, self._contents, strict=True)):
             cacheable = all(weight.name in self._cacheable for weight in entry.weights)
-            if index in self.mapped and isinstance(content, StoredBundle):
-                places.append(replace(content, cacheable=cacheable))
+            if index in self._staying:
+                stored.append(replace(self._staying[index], cacheable=cacheable))
             else:
                 layout = content.layout if isinstance(content, StoredBundle) else None
-                places.append(StoredBundle(entry, buffer, offsets[index], layout, cacheable))
-        return places
+                stored.append(StoredBundle(entry, backing, offsets[index], layout, cacheable))
+        return stored
 
-    def fill(self, buffer: torch.Tensor, *, is_dirty: bool = False) -> None:
-        for place, content in zip(self.places(buffer), self.contents, strict=True):
-            if place.source is buffer:
+    def fill(self, backing: Backing, *, is_dirty: bool = False) -> None:
+        for target, content in zip(self.stored_in(backing), self._contents, strict=True):
+            if target.source is backing:
                 if is_dirty and not isinstance(content, StoredBundle):
-                    place.held.zero_()  # Ranks match whole buffers, padding included.
-                overwrite(place, content)
+                    target.held.zero_()  # Ranks match whole buffers, padding included.
+                overwrite(target, content)

@@ -1,4 +1,4 @@
-"""An anonymous memory file, which sibling processes open through `/proc/PID/fd`.
+"""An anonymous memory file, which other ranks open through `/proc/PID/fd`.
 
 So it takes no room in `/dev/shm`, only this user's processes can reach it, and it ends with its
 last holder.
@@ -8,7 +8,7 @@ import mmap
 import os
 import secrets
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,8 @@ from typing import BinaryIO, NamedTuple
 import torch
 
 _PREFIX = "chunkflow-pool"
-_LEASE = "_chunkflow_lease"
+# The unit of `st_blocks`.
+_BLOCK_BYTES = 512
 
 
 def new_descriptor(name: str) -> int:
@@ -61,21 +62,47 @@ class Label(NamedTuple):
     def name(self) -> str:
         return f"{_PREFIX} {self.token} {self.capacity} {self.may_pin:d}"
 
+    @classmethod
+    def parse(cls, name: str) -> "Label | None":
+        """`None` unless it names one of the pool's files."""
+        match name.split():
+            case [prefix, token, capacity, may_pin] if prefix == _PREFIX:
+                return cls(token, int(capacity), may_pin == "1")
+        return None
 
-def files_in(descriptors: Path) -> Iterator[tuple[Label, str]]:
-    """Each of the pool's files that a process holds, and a link to it."""
-    with suppress(OSError), os.scandir(descriptors) as links:  # The process may have ended.
-        for link in links:
-            match name_of(link.path).split():
-                case [prefix, token, capacity, may_pin] if prefix == _PREFIX:
-                    yield Label(token, int(capacity), may_pin == "1"), link.path
+
+def unfilled_bytes(link: Path) -> int:
+    """The memory that a pool file which may be pinned has yet to take. 0 for any other file."""
+    label = Label.parse(name_of(link))
+    if label is None or not label.may_pin or (file := open_named(link, label.name)) is None:
+        return 0
+    with file:
+        return max(0, label.capacity - os.fstat(file.fileno()).st_blocks * _BLOCK_BYTES)
+
+
+def _map(label: Label, descriptor: int, flags: int) -> tuple[mmap.mmap, int]:
+    """The mapping, and the duplicate of `descriptor` that Python keeps open for it.
+
+    Keeping our own as well would take two for each block, of the 1024 that a process may have.
+    """
+
+    def is_duplicate(number: int) -> bool:
+        return number != descriptor and name_of(f"/proc/self/fd/{number}") == label.name
+
+    os.close(lowest_free := os.dup(descriptor))
+    pages = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | flags)
+    if is_duplicate(lowest_free):
+        return pages, lowest_free
+    # Another thread opened or closed a file meanwhile.
+    numbers = (int(link.name) for link in Path("/proc/self/fd").iterdir())
+    return pages, next(filter(is_duplicate, numbers))
 
 
 class PoolFile:
-    """This process's mapping. It keeps a descriptor of its own open, by which siblings find it."""
+    """This process's mapping of one of the pool's files. Other ranks open its `descriptor`."""
 
     def __init__(self, label: Label, descriptor: int, flags: int = 0) -> None:
-        pages = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | flags)
+        pages, self.descriptor = _map(label, descriptor, flags)
         with suppress(OSError):  # Only some kernels give shared memory huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.label, self.pages = label, torch.frombuffer(pages, dtype=torch.uint8)
@@ -94,18 +121,11 @@ class PoolFile:
             os.close(descriptor)
 
     @classmethod
-    def adopt(cls, label: Label, link: str) -> "PoolFile | None":
+    def adopt(cls, label: Label, link: Path) -> "PoolFile | None":
         if (file := open_named(link, label.name)) is None:
             return None
         with file:  # Mapping every page at once takes a third of the time that pinning would.
             return cls(label, file.fileno(), mmap.MAP_POPULATE)
-
-    def lease(self, nbytes: int, digest: str, *, streams: bool) -> torch.Tensor:
-        """The file's first bytes. The lease lasts while that very tensor lives, unless released."""
-        buffer, lease = self.pages[:nbytes], Lease(self, digest, streams)
-        vars(buffer)[_LEASE] = lease
-        self.leases.add(lease)
-        return buffer
 
     @property
     def is_pinned(self) -> bool:
@@ -121,14 +141,14 @@ class PoolFile:
         self._pinned = None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Lease:
-    """While it lasts, no rank writes to the file. One that `streams` also keeps it pinned."""
+    """A claim on a file's first bytes, which lasts while this object lives, unless released.
+
+    Meanwhile no rank writes to the file. A lease that `streams` also keeps it pinned.
+    """
 
     file: PoolFile
+    buffer: torch.Tensor
     digest: str
     streams: bool
-
-
-def lease_of(buffer: torch.Tensor) -> Lease:
-    return vars(buffer)[_LEASE]

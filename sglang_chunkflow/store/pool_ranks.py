@@ -1,4 +1,4 @@
-"""The ranks of one machine, and what each of them says that it uses of the host pool."""
+"""The ranks of one machine that share the host pool, their locks, and what each of them uses."""
 
 import fcntl
 import logging
@@ -10,80 +10,57 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from sglang_chunkflow.store.memfd import (
-    Label,
-    files_in,
-    name_of,
-    new_descriptor,
-    open_named,
-)
+from sglang_chunkflow.store.memfd import name_of, new_descriptor
+from sglang_chunkflow.store.pool_uses import UsesReader, UsesWriter
 
 logger = logging.getLogger(__name__)
-
-# A digest for the token of each file.
-Uses = dict[str, str]
 
 
 @dataclass(frozen=True)
 class PoolRank:
+    """Where a rank runs, and links to the two memory files through which others deal with it."""
+
     machine: str
-    home: str
-    # A memory file that lists the rank's uses.
-    board: Path
-    # An empty one, in which ranks lock bytes. Both have this name.
-    locks: Path
+    numa_nodes: str
+    # The log of the pool's files that it uses.
+    uses_file: Path
+    # An empty file, in which ranks lock bytes.
+    locks_file: Path
+    # Of both files.
     name: str
-
-    def files(self) -> Iterator[tuple[Label, str]]:
-        return files_in(self.board.parent)
-
-    def uses(self) -> Uses | None:
-        """`None` if there is no telling, as when the rank has ended."""
-        if (board := open_named(self.board, self.name)) is None:
-            return None
-        with board:
-            return msgspec.msgpack.decode(board.read(), type=Uses)
 
 
 class PoolRanks:
-    """Every rank makes one at the same time."""
+    """The ranks that this one can reach on its machine. Every rank makes one at the same time."""
 
-    def __init__(self, home: str, gather: Callable[[PoolRank], Sequence[PoolRank]]) -> None:
-        name = f"chunkflow-roster {secrets.token_hex(8)}"
-        self._board = self._owned(new_descriptor(name))
-        self.post({})
+    def __init__(self, numa_nodes: str, gather: Callable[[PoolRank], Sequence[PoolRank]]) -> None:
+        name = f"chunkflow-rank {secrets.token_hex(8)}"
+        uses, locks = self._owned(new_descriptor(name)), self._owned(new_descriptor(name))
+        self.own_uses = UsesWriter(uses)
         machine = Path("/proc/sys/kernel/random/boot_id").read_text()
-        own = PoolRank(
-            machine, home, _link(self._board), _link(self._owned(new_descriptor(name))), name
-        )
+        own = PoolRank(machine, numa_nodes, _link(uses), _link(locks), name)
         self._gather, self._own = gather, own
-        local = [member for member in gather(own) if member.machine == machine]
-        self.members = [member for member in local if name_of(member.board) == member.name]
-        # Those that may share a file with this rank, itself included.
-        self.neighbours = [member for member in self.members if member.home == home]
-        self.is_complete = len(self.members) == len(local)
+        local = [rank for rank in gather(own) if rank.machine == machine]
+        reachable = [rank for rank in local if name_of(rank.uses_file) == rank.name]
+        # Both include this rank. Only neighbours, which have its NUMA nodes, share files with it.
+        self.uses = {rank: UsesReader(rank.uses_file, rank.name) for rank in reachable}
+        self.neighbours = [self.uses[rank] for rank in reachable if rank.numa_nodes == numa_nodes]
+        self.is_complete = len(reachable) == len(local)
         if not self.is_complete:
             logger.warning(
                 "ChunkFlow cannot share its host copy with %d of this machine's ranks, as it "
                 "cannot read their /proc/PID/fd. Run all ranks as one user in one container.",
-                len(local) - len(self.members),
+                len(local) - len(reachable),
             )
-        self._locks = self._owned(os.open((self.members or [own])[0].locks, os.O_RDWR))
-        self._home_byte = 1 + [member.home for member in local].index(home)
+        self._locks = self._owned(os.open((reachable or [own])[0].locks_file, os.O_RDWR))
+        self._neighbours_byte = 1 + [rank.numa_nodes for rank in local].index(numa_nodes)
 
     def barrier(self) -> None:
         self._gather(self._own)
 
-    def post(self, uses: Uses) -> None:
-        """Under the home's lock."""
-        data = msgspec.msgpack.encode(uses)
-        os.pwrite(self._board, data, 0)
-        os.ftruncate(self._board, len(data))
-
-    def lock_home(self) -> AbstractContextManager[None]:
-        return self._locked(self._home_byte)
+    def lock_neighbours(self) -> AbstractContextManager[None]:
+        """Around posting uses, and around reading and acting on them."""
+        return self._locked(self._neighbours_byte)
 
     def lock_machine(self) -> AbstractContextManager[None]:
         """Take no other lock inside it."""

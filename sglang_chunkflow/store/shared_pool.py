@@ -8,14 +8,13 @@ new shared pages cost far more than the update that fills them.
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 import xxhash
 
-from sglang_chunkflow.store.memfd import PoolFile, lease_of
-from sglang_chunkflow.store.pool_ranks import PoolRank, PoolRanks, Uses
+from sglang_chunkflow.store.memfd import Lease, PoolFile, unfilled_bytes
+from sglang_chunkflow.store.pool_ranks import PoolRank, PoolRanks
+from sglang_chunkflow.store.pool_uses import Use
 from sglang_chunkflow.units import MIB
 
 _HASHED_AT_ONCE = 8 * MIB
@@ -23,8 +22,6 @@ _HASHED_AT_ONCE = 8 * MIB
 SPARES = 2
 # How much larger than its bytes a file may be.
 _MOST_WASTE = 0.1
-# The unit of `st_blocks`.
-_BLOCK_BYTES = 512
 
 
 def digest_of(buffer: torch.Tensor) -> str:
@@ -35,126 +32,163 @@ def digest_of(buffer: torch.Tensor) -> str:
 
 
 class HostPool:
-    """Every rank makes one at the same time. Only ranks with the same `home` share a buffer."""
+    """This rank's side of the pool. Every rank makes one at the same time.
 
-    def __init__(self, home: str, gather: Callable[[PoolRank], Sequence[PoolRank]]) -> None:
-        # Whether the machine may pin this many bytes of the pool in all.
+    Only ranks with the same `numa_nodes` share a buffer.
+    """
+
+    def __init__(self, numa_nodes: str, gather: Callable[[PoolRank], Sequence[PoolRank]]) -> None:
+        # Whether the machine may pin this many bytes beyond the memory that is in use now.
         self.may_pin: Callable[[int], bool] = lambda _: True
-        # Hears that sum whenever this rank maps another file.
+        # Hears `unfilled_bytes` whenever this rank maps another file.
         self.on_growth: Callable[[int], None] = lambda _: None
-        self._roster = PoolRanks(home, gather)
+        self._ranks = PoolRanks(numa_nodes, gather)
         self._files: weakref.WeakValueDictionary[str, PoolFile] = weakref.WeakValueDictionary()
-        self._spares: list[PoolFile] = []
+        # Tokens of the files whose leases have changed since `_post_uses`, which keeps the next
+        # three up to date without visiting every file.
+        self._changed: set[str] = set()
+        self._lease_counts: dict[str, int] = {}
+        self._lease_total = 0
+        # Tokens of the files that nothing streams from, and that may still be pinned.
+        self._idle: set[str] = set()
+        # Files that this rank has no lease on and keeps for later updates, oldest first.
+        self._spares: dict[str, PoolFile] = {}
         self._is_over_budget = self._was_refused = False
 
     @property
     def ranks(self) -> int:
-        return max(1, len(self._roster.members))
+        return max(1, len(self._ranks.uses))
 
-    def held_bytes(self, *, only_pinned: bool = False) -> int:
-        """By all of the machine's ranks together."""
-        labels = {label for member in self._roster.members for label, _ in member.files()}
-        return sum(label.capacity for label in labels if label.may_pin or not only_pinned)
+    def unfilled_bytes(self) -> int:
+        """The memory that the machine's ranks are about to take for files that may be pinned.
 
-    def filled_bytes(self) -> int:
-        """The memory that the files which may be pinned have taken. A new one has taken none."""
-        filled: dict[str, int] = {}
-        for member in self._roster.members:
-            for label, link in member.files():
-                if label.may_pin and label.token not in filled:
-                    with suppress(OSError):  # Its holder may have let go of it.
-                        filled[label.token] = Path(link).stat().st_blocks * _BLOCK_BYTES
-        return sum(filled.values())
+        A rank fills each file before it makes the next, so only its newest can lack any.
+        """
+        newest = (uses.newest_file() for uses in self._ranks.uses.values())
+        return sum(unfilled_bytes(link) for link in newest if link)
+
+    def each_rank_may_pin(self, nbytes: int) -> bool:
+        return self.may_pin(self.unfilled_bytes() + self.ranks * nbytes)
 
     def barrier(self) -> None:
         """Returns once every rank has called it."""
-        self._roster.barrier()
+        self._ranks.barrier()
 
-    def share(
-        self, private: torch.Tensor, replaces: torch.Tensor | None = None, slack: int = 0
-    ) -> torch.Tensor:
-        """The same bytes, in a sibling's buffer if one has them. Never write to it.
+    def share(self, private: torch.Tensor, replaces: Lease | None = None, slack: int = 0) -> Lease:
+        """The same bytes, in another rank's file if one has them. Never write to them.
 
-        It may be pinned if the buffer that it `replaces` may. A new file gets `slack` bytes more,
+        They may be pinned if the file that they replace may. A new file gets `slack` bytes more,
         so that later values fit it too.
         """
         digest = digest_of(private)
-        was_pinned = replaces is not None and lease_of(replaces).file.label.may_pin
-        with self._roster.lock_home():
-            uses = {member: member.uses() for member in self._roster.neighbours}
-            if (file := self._find(digest, uses)) is None:
-                file = self._spare(private.nbytes, was_pinned, list(uses.values()))
+        was_pinned = replaces is not None and replaces.file.label.may_pin
+        with self._ranks.lock_neighbours():
+            were_read = [uses.refresh() for uses in self._ranks.neighbours]
+            if (file := self._find(digest)) is None:
+                file = self._spare(private.nbytes, was_pinned) if all(were_read) else None
                 file = file or self._create(private.nbytes + slack, was_pinned)
                 file.pages[: private.nbytes].copy_(private)
-            buffer = file.lease(private.nbytes, digest, streams=True)
+            lease = self._lease(file, private.nbytes, digest, streams=True)
             self._post_uses()
-        return buffer
+        return lease
 
-    def pin(self, buffer: torch.Tensor, pin: Callable[[torch.Tensor], bool]) -> bool:
-        """A buffer that streams comes before bases and spares."""
-        file = lease_of(buffer).file
+    def lease_again(self, lease: Lease, *, streams: bool) -> Lease:
+        """The same bytes for another holder. `lease` must not have been released."""
+        return self._lease(lease.file, lease.buffer.nbytes, lease.digest, streams=streams)
+
+    def pin(self, lease: Lease, pin: Callable[[torch.Tensor], bool]) -> bool:
+        """A file that streams comes before bases and spares."""
+        file = lease.file
         if file.label.may_pin and not file.pin(pin) and not self._was_refused:
             self._was_refused = True
+            with self._ranks.lock_neighbours():
+                self._post_uses()
             self._unpin_idle()
             file.pin(pin)
         return file.is_pinned
 
-    def has_room_for_drafts(self, nbytes: int) -> bool:
-        """Whether each rank may pin this much more."""
-        return self.may_pin(self.held_bytes(only_pinned=True) + self.ranks * nbytes)
-
-    def release(self, buffer: torch.Tensor) -> None:
-        """Never read it again."""
-        lease = lease_of(buffer)
-        lease.file.leases.discard(lease)
-        with self._roster.lock_home():
+    def release(self, lease: Lease) -> None:
+        """Never read its bytes again."""
+        file = lease.file
+        file.leases.discard(lease)
+        self._changed.add(file.label.token)
+        with self._ranks.lock_neighbours():
             self._post_uses()
-        if self._roster.is_complete:
-            # An unmerged block shares its base's file, and the next merge will need its own again.
-            most = SPARES + sum(len(f.leases) - 1 for f in self._files.values() if f.leases)
-            self._spares = [f for f in (*self._spares, lease.file) if not f.leases][-most:]
+        if self._ranks.is_complete:
+            self._keep_spare(file)
         if self._is_over_budget or self._was_refused:
             self._unpin_idle()
 
-    def _post_uses(self) -> None:
-        files = self._files.items()
-        self._roster.post({token: lease.digest for token, f in files for lease in f.leases})
+    def _lease(self, file: PoolFile, nbytes: int, digest: str, *, streams: bool) -> Lease:
+        lease = Lease(file, file.pages[:nbytes], digest, streams)
+        file.leases.add(lease)
+        self._changed.add(file.label.token)
+        weakref.finalize(lease, self._changed.add, file.label.token)
+        return lease
 
-    def _find(self, digest: str, uses: dict[PoolRank, Uses | None]) -> PoolFile | None:
+    def _post_uses(self) -> None:
+        """Under the neighbours' lock."""
+        changes: dict[str, Use | None] = {}
+        while self._changed:  # The garbage collector may add to it meanwhile.
+            token = self._changed.pop()
+            file = self._files.get(token)
+            leases = list(file.leases) if file else []
+            self._lease_total += len(leases) - self._lease_counts.pop(token, 0)
+            changes[token] = None
+            if file and leases:
+                changes[token] = Use(file.label, file.descriptor, leases[0].digest)
+                self._lease_counts[token] = len(leases)
+                self._spares.pop(token, None)
+            if file and not any(lease.streams for lease in leases):
+                self._idle.add(token)
+            else:
+                self._idle.discard(token)
+        self._ranks.own_uses.post(changes)
+
+    def _find(self, digest: str) -> PoolFile | None:
         """A rank lists a file only once it has filled it."""
-        for member, listed in uses.items():
-            for token in (token for token, held in (listed or {}).items() if held == digest):
-                if file := self._files.get(token):
+        for uses in self._ranks.neighbours:
+            for label, link in uses.files_with(digest):
+                if file := self._files.get(label.token):
                     return file
-                for label, link in member.files():
-                    if label.token == token and (file := PoolFile.adopt(label, link)):
-                        return self._add(file, self.held_bytes(only_pinned=True))
+                if file := PoolFile.adopt(label, link):
+                    return self._add(file)
         return None
 
-    def _spare(self, nbytes: int, may_pin: bool, uses: list[Uses | None]) -> PoolFile | None:
-        if None in uses:
-            return None
-        in_use = {token for listed in uses for token in listed or ()}
-        for file in self._spares:
+    def _spare(self, nbytes: int, may_pin: bool) -> PoolFile | None:
+        for token, file in self._spares.items():
             label = file.label
             fits = nbytes <= label.capacity <= (1 + _MOST_WASTE) * nbytes
-            if fits and label.may_pin == may_pin and label.token not in in_use:
+            is_free = not any(token in uses for uses in self._ranks.neighbours)
+            if fits and label.may_pin == may_pin and is_free:
                 return file
         return None
 
-    def _create(self, capacity: int, was_pinned: bool) -> PoolFile:
-        with self._roster.lock_machine():
-            others = self.held_bytes(only_pinned=True)
-            file = PoolFile.create(capacity, was_pinned or self.may_pin(others + capacity))
-        return self._add(file, others + capacity * file.label.may_pin)
+    def _keep_spare(self, file: PoolFile) -> None:
+        if not file.leases:
+            self._spares[file.label.token] = file
+        # An unmerged block shares its base's file, and the next merge will need its own again.
+        most = SPARES + self._lease_total - len(self._lease_counts)
+        while len(self._spares) > most:
+            oldest = next(iter(self._spares))
+            del self._spares[oldest]
+            self._changed.add(oldest)  # So that it leaves `_idle` too.
 
-    def _add(self, file: PoolFile, pinned_bytes: int) -> PoolFile:
+    def _create(self, capacity: int, was_pinned: bool) -> PoolFile:
+        with self._ranks.lock_machine():
+            may_pin = was_pinned or self.may_pin(self.unfilled_bytes() + capacity)
+            file = PoolFile.create(capacity, may_pin)
+            self._ranks.own_uses.set_newest(file.descriptor)
+        return self._add(file)
+
+    def _add(self, file: PoolFile) -> PoolFile:
         self._files[file.label.token] = file
-        self._is_over_budget = not self.may_pin(pinned_bytes)
-        self.on_growth(pinned_bytes)
+        self._is_over_budget = not self.may_pin(self.unfilled_bytes())
+        self.on_growth(self.unfilled_bytes())
         return file
 
     def _unpin_idle(self) -> None:
-        for file in self._files.values():
-            if not any(lease.streams for lease in file.leases):
+        """Straight after `_post_uses`."""
+        while self._idle:
+            if file := self._files.get(self._idle.pop()):
                 file.unpin()

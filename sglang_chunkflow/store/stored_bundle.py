@@ -7,15 +7,16 @@ import torch
 
 from sglang_chunkflow.device import packing
 from sglang_chunkflow.device.protocol import Device
+from sglang_chunkflow.store.backing import Backing, PrivateBacking
 from sglang_chunkflow.store.bundle import Bundle
 
 
 @dataclass(frozen=True, eq=False)
 class StoredBundle:
-    """A bundle's place in `source`. It is raw if it has no layout."""
+    """One bundle's bytes, at `offset` in `source`. It is raw if it has no layout."""
 
     bundle: Bundle
-    source: torch.Tensor
+    source: Backing
     offset: int = 0
     layout: packing.Layout | None = None
     cacheable: bool = False
@@ -26,18 +27,21 @@ class StoredBundle:
 
     @property
     def held(self) -> torch.Tensor:
-        return self.source.narrow(0, self.offset, self.nbytes)
+        return self.source.buffer.narrow(0, self.offset, self.nbytes)
 
     def is_at(self, other: "StoredBundle") -> bool:
         return self.held.data_ptr() == other.held.data_ptr()
 
     def raw_on_host(self) -> torch.Tensor:
-        """A view if it is raw, and a copy if it is packed."""
+        """A copy if it is packed or shared, and otherwise a view."""
         if self.layout is None:
-            return self.held
+            return self.source.read(self.offset, self.nbytes)
         raw = torch.empty(self.bundle.nbytes, dtype=torch.uint8)
         packing.unpack(self.held, self.layout, raw)
         return raw
+
+    def unpacked(self) -> "StoredBundle":
+        return standalone(self.bundle, self.raw_on_host()) if self.layout else self
 
     def raw_on(self, device: Device) -> torch.Tensor:
         """Always a copy."""
@@ -57,6 +61,13 @@ class StoredBundle:
         return weight.view(self.raw_on(device), 0)
 
 
+def standalone(
+    entry: Bundle, held: torch.Tensor, layout: packing.Layout | None = None
+) -> StoredBundle:
+    """A bundle in a buffer of its own, on the host or the device."""
+    return StoredBundle(entry, PrivateBacking(held), layout=layout)
+
+
 def assemble(entry: Bundle, values: Mapping[str, torch.Tensor], device: Device) -> torch.Tensor:
     """The bundle's raw bytes, on the device."""
     raw = torch.zeros(entry.nbytes, dtype=torch.uint8, device=device.torch_device)
@@ -67,4 +78,4 @@ def assemble(entry: Bundle, values: Mapping[str, torch.Tensor], device: Device) 
 def encode(entry: Bundle, raw: torch.Tensor) -> StoredBundle | None:
     """Packed where `raw` lies, or `None` if that does not pay."""
     packed = packing.pack(raw, entry.weights[0].dtype)
-    return StoredBundle(entry, packed[0], layout=packed[1]) if packed else None
+    return standalone(entry, *packed) if packed else None

@@ -24,23 +24,23 @@ class Rig:
     def __init__(self, device, patience_s):
         device.gate_patience_s = patience_s
         self.device, self.gate = device, Gate(device)
-        self.link = CopyStream(device, self.gate, chunk_bytes=4096)
+        self.copies = CopyStream(device, self.gate, chunk_bytes=4096)
         weight = toy.parameter(torch.full((64 * 1024,), 7, dtype=torch.uint8))
         block = toy.host({"w": weight}, device)
-        self.run = Copy(block.buffer, 0, block.nbytes, layout=None, segment_at=0)
-        self.target = self.link.allocate(block.nbytes).zero_()
+        self.copy = Copy(block.stored[0].source, 0, block.nbytes, layout=None, segment_at=0)
+        self.target = self.copies.allocate(block.nbytes).zero_()
         with self.gate.pause():  # The copy stream learns of a gate at its first use.
-            toy.dawdle(device, self.link.stream, 0)
+            toy.dawdle(device, self.copies.stream, 0)
         toy.synchronize(device)
 
     def send_late(self):
         """Enqueues copies that reach the gate only once the next pause has begun."""
         if isinstance(self.device, CpuDevice):
             pauses = self.gate.pauses
-            self.link.stream.submit(lambda: None, lambda: self.gate.pauses > pauses)
-        toy.dawdle(self.device, self.link.stream, 100)
-        self.link.send(0, self.run, self.target, 0)
-        self.sent = self.link.stream.record()
+            self.copies.stream.submit(lambda: None, lambda: self.gate.pauses > pauses)
+        toy.dawdle(self.device, self.copies.stream, 100)
+        self.copies.send(0, self.copy, self.target, 0)
+        self.sent = self.copies.stream.record()
 
     def copies_are_held(self):
         if isinstance(self.device, CpuDevice):

@@ -1,6 +1,7 @@
 """One host copy among real processes."""
 
 import gc
+import mmap
 import os
 import random
 import stat
@@ -16,25 +17,30 @@ from support.ranks import on_forks, on_ranks, pool_files
 
 from sglang_chunkflow.device import cards, host_memory
 from sglang_chunkflow.errors import ChunkFlowError
+from sglang_chunkflow.store.memfd import PoolFile, name_of
 from sglang_chunkflow.store.shared_pool import HostPool, digest_of
 from sglang_chunkflow.units import GIB, MIB
 
 
-def hold(rank, size, homes, values):
-    pool = HostPool(homes[rank], gather)
+def held_bytes(pids):
+    return sum(file.st_size for file in pool_files(pids).values())
+
+
+def hold(rank, size, nodes, values):
+    pool, pids = HostPool(nodes[rank], gather), gather(os.getpid())
     order = random.Random(rank).sample(values[rank], len(values[rank]))
     held = [share(pool, value) for value in order]
     dist.barrier()
     result = set(files()), {stat.S_IMODE(file.st_mode) for file in files().values()}
-    total = pool.held_bytes()
+    total = held_bytes(pids)
     dist.barrier()
     del held
     dist.barrier()
-    return *result, total, pool.held_bytes()
+    return *result, total, held_bytes(pids)
 
 
 @pytest.mark.parametrize(
-    ("homes", "values", "copies"),
+    ("nodes", "values", "copies"),
     [
         ("0000", [range(20)] * 4, 20),
         ("0011", [range(20)] * 4, 40),
@@ -42,18 +48,18 @@ def hold(rank, size, homes, values):
     ],
     ids=["one node", "two nodes", "different bytes"],
 )
-def test_equal_bytes_are_held_once_for_each_numa_node(homes, values, copies):
-    inodes, modes, held, left = zip(*on_ranks(len(homes), hold, homes, values), strict=True)
+def test_equal_bytes_are_held_once_for_each_numa_node(nodes, values, copies):
+    inodes, modes, held, left = zip(*on_ranks(len(nodes), hold, nodes, values), strict=True)
     assert len(set().union(*inodes)) == copies and set(held) == {copies * SIZE}
     assert set().union(*modes) == {0o600} and not any(left)
 
 
-def test_a_ranks_home_is_the_nodes_of_its_cores(tmp_path, monkeypatch):
+def test_a_ranks_numa_nodes_are_those_of_its_cores(tmp_path, monkeypatch):
     for cpu, node in enumerate("0011"):
         (tmp_path / f"cpu{cpu}" / f"node{node}").mkdir(parents=True)
-    for cores, home in [({0, 1}, "0"), ({3}, "1"), ({1, 2}, "0,1"), ({9}, "0")]:
+    for cores, nodes in [({0, 1}, "0"), ({3}, "1"), ({1, 2}, "0,1"), ({9}, "0")]:
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: cores)
-        assert cards.numa_nodes(tmp_path) == home
+        assert cards.numa_nodes(tmp_path) == nodes
 
 
 def outlive(rank, size):
@@ -61,14 +67,14 @@ def outlive(rank, size):
     held = share(pool, 1)
     dist.barrier()
     if rank == 0:
-        pool.locks = [pool._roster.lock_home(), pool._roster.lock_machine()]
+        pool.locks = [pool._ranks.lock_neighbours(), pool._ranks.lock_machine()]
         for lock in pool.locks:
             lock.__enter__()
         outlive.pool = pool
         return None
-    while pool._roster.members[0].board.exists():
+    while next(iter(pool._ranks.uses)).uses_file.exists():
         pass
-    return share(pool, 2).sum().item(), held.sum().item()
+    return share(pool, 2).buffer.sum().item(), held.buffer.sum().item()
 
 
 def test_a_rank_that_ends_with_the_lock_blocks_nobody_and_takes_no_bytes_along():
@@ -84,7 +90,16 @@ def test_a_half_written_file_is_not_trusted(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(torch.Tensor, "copy_", lambda target, _: fail(target[:9].zero_()))
         share(pool, 3, held)
-    assert held.eq(2).all() and share(pool, 1).eq(1).all() and share(pool, 3).eq(3).all()
+    assert held.buffer.eq(2).all()
+    assert all(share(pool, value).buffer.eq(value).all() for value in (1, 3))
+
+
+def test_a_file_is_found_though_another_thread_opened_one_while_it_was_mapped(monkeypatch):
+    opened, real = [], mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", lambda *a: opened.append(os.dup(1)) or real(*a))
+    file = PoolFile.create(SIZE, may_pin=True)
+    os.close(*opened)
+    assert name_of(f"/proc/self/fd/{file.descriptor}") == file.label.name
 
 
 def test_a_digest_covers_every_byte_in_order_on_any_number_of_threads(monkeypatch):
@@ -121,8 +136,8 @@ def limited_pool(monkeypatch):
 
     from sglang_chunkflow.integration.pinning import PinLimit
 
-    def make(home, gather):
-        pool, pids = HostPool(home, gather), gather(os.getpid())
+    def make(nodes, gather):
+        pool, pids = HostPool(nodes, gather), gather(os.getpid())
         leave_beside_the_pool(monkeypatch, pids, host.MIN_HOST_RESERVE_BYTES + 9 * SIZE)
         # Divided as on 1.0.1, which leaves nothing above its reserve.
         budget = host.HostPinBudget(host_memory.available_bytes() // len(pids))
@@ -137,7 +152,7 @@ def limited_pool(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("homes", "values", "pinned", "left"),
+    ("nodes", "values", "pinned", "left"),
     [
         ("00", [range(5)] * 2, 2 * 5, 2),
         ("00", [range(12)] * 2, 2 * 9, 0),
@@ -148,16 +163,16 @@ def limited_pool(monkeypatch):
     ids=["with room", "without", "different bytes", "two nodes", "one rank is late"],
 )
 def test_ranks_pin_what_their_machine_holds_and_split_the_rest(
-    limited_pool, homes, values, pinned, left
+    limited_pool, nodes, values, pinned, left
 ):
     def work(rank):
-        pool, limit, budget = limited_pool(homes[rank], gather)
+        pool, limit, budget = limited_pool(nodes[rank], gather)
         on_growth = pool.on_growth
         # Time for a race between making a file and filling it.
         pool.on_growth = lambda nbytes: time.sleep(0.03) or on_growth(nbytes)
         held = [share(pool, value) for value in values[rank]]
         limit.share_rest()
-        return sum(pool.pin(shared, lambda _: True) for shared in held), budget.spendable_bytes
+        return sum(pool.pin(lease, lambda _: True) for lease in held), budget.spendable_bytes
 
     pins, spendable = zip(*on_forks(2, work), strict=True)
     assert sum(pins) == pinned and spendable == (left * SIZE,) * 2
@@ -167,7 +182,7 @@ def test_encoders_cannot_pin_what_the_pool_has_grown_by(limited_pool):
     pool, _, budget = limited_pool("0", lambda own: [own])
     held, left, merged = [share(pool, value) for value in range(6)], [], []
     for value, base in enumerate(held, 6):
-        merged.append(pool.share(torch.full_like(base, value), base))
+        merged.append(pool.share(torch.full_like(base.buffer, value), base))
         left.append(budget.spendable_bytes // SIZE)
     assert left == [2, 1, 0, 0, 0, 0]
 

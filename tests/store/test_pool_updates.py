@@ -1,6 +1,7 @@
 """Updates to the one host copy: they reach no other rank, and use their pages again."""
 
 import gc
+import os
 import random
 import weakref
 from dataclasses import replace
@@ -16,6 +17,8 @@ from support.ranks import on_ranks
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.device.host_memory import ScratchBuffer
 from sglang_chunkflow.store.host_block import HostBlock
+from sglang_chunkflow.store.memfd import Label, name_of
+from sglang_chunkflow.store.pool_uses import UsesReader
 from sglang_chunkflow.store.shared_pool import SPARES, HostPool
 
 BLOCKS = 6
@@ -37,6 +40,18 @@ def everyones_files():
     return set().union(*gather(set(files())))
 
 
+def pinnable_bytes(pids):
+    links = [link for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir()]
+    labels = {Label.parse(name_of(link)) for link in links}
+    return sum(label.capacity for label in labels if label and label.may_pin)
+
+
+def limit_pinning(pool, nbytes, pids=None):
+    """To this many bytes of files in all, among these processes."""
+    pids = pids or [os.getpid()]
+    pool.may_pin = lambda more: pinnable_bytes(pids) - pool.unfilled_bytes() + more <= nbytes
+
+
 def inode(block):
     """Of the file that the kernel has mapped at the block's buffer."""
     start = f"{block.buffer.data_ptr():x}-"
@@ -48,7 +63,7 @@ class Model:
     """Blocks in a pool, with SGLang's order of calls for an adapter."""
 
     def __init__(self, pool, pack, most_pins=99):
-        self.pinned, self.draft, self.most_pins = [], ScratchBuffer(), most_pins
+        self.pinned, self.scratch, self.most_pins = [], ScratchBuffer(), most_pins
         self.blocks = [
             HostBlock(
                 {name: toy.parameter(value) for name, value in weights(number).items()},
@@ -56,7 +71,7 @@ class Model:
                 pack=pack,
                 pin=self.pin,
                 pool=pool,
-                draft=self.draft,
+                scratch=self.scratch,
             )
             for number in range(BLOCKS)
         ]
@@ -80,7 +95,7 @@ class Model:
                 weight.name: block.snapshot(weight.name) for weight in block.weights
             }
         expected = weights(adapter * BLOCKS + number)
-        block.update(expected if adapter else self.bases[number], self.draft)
+        block.update(expected if adapter else self.bases[number], self.scratch)
         assert block.pinned and holds(block, expected)
 
     def set_all(self, adapter, between=lambda: None):
@@ -184,11 +199,11 @@ def test_unmerging_copies_nothing_unless_another_weight_has_changed(pack):
     model = Model(HostPool("0", lambda own: [own]), pack)
     block, base = model.blocks[0], weights(0)
     bases = {name: block.snapshot(name) for name in "qku"}
-    untouched = model.draft.take(block.nbytes, 0, model.pin)
+    untouched = model.scratch.take(block.nbytes, 0, model.pin)
     for changed in ({}, {"bias": weights(2)["bias"]}):
         block.update({name: weights(1)[name] for name in bases} | changed)
         untouched.fill_(7)
-        block.update(bases, model.draft)
+        block.update(bases, model.scratch)
         assert block.pinned and holds(block, base | changed)
         assert untouched.eq(7).all() == (not changed)
 
@@ -202,11 +217,11 @@ def test_a_block_that_is_raw_by_now_does_not_go_back_to_its_packed_base():
     assert block.nbytes == block.raw_bytes and holds(block, weights(0))
 
 
-def test_what_the_draft_held_before_does_not_reach_the_digest():
+def test_what_the_scratch_buffer_held_before_does_not_reach_the_digest():
     model = Model(HostPool("0", lambda own: [own]), pack=True)
     block, digest = model.blocks[0], model.blocks[0].digest
-    model.draft.take(block.nbytes, 0, model.pin).fill_(7)
-    block.update(weights(0), model.draft)
+    model.scratch.take(block.nbytes, 0, model.pin).fill_(7)
+    block.update(weights(0), model.scratch)
     assert block.digest == digest
 
 
@@ -214,14 +229,14 @@ def within_budget(rank, size, copies):
     pool = HostPool("0", gather)
     model = Model(pool, pack=False)
     dist.barrier()
-    pool.may_pin = lambda nbytes: nbytes <= copies * BLOCKS * model.blocks[0].nbytes
+    limit_pinning(pool, copies * BLOCKS * model.blocks[0].nbytes, gather(os.getpid()))
     for adapter in (1, 2, 0, 3):
         for number in range(BLOCKS):
             for turn in range(size):  # So the second rank never makes a file.
                 if rank == turn:
                     model.set(number, adapter)
                 dist.barrier()
-    model.draft.free()
+    model.scratch.free()
     return model.pins
 
 
@@ -235,7 +250,7 @@ def test_bases_give_up_their_pins_when_the_host_refuses_more():
     for adapter in (1, 2, 0, 3):
         model.set_all(adapter)
         assert all(block.pinned for block in model.blocks)
-        assert model.pins == BLOCKS + 1  # And the draft.
+        assert model.pins == BLOCKS + 1  # And the scratch buffer.
 
 
 @pytest.mark.parametrize("pinned", [0, 2])
@@ -243,10 +258,9 @@ def test_a_model_that_is_pinned_in_part_stays_so(pinned):
     gc.collect()
     pool = HostPool("0", lambda own: [own])
     one = HostBlock({n: toy.parameter(v) for n, v in weights(0).items()}, CpuDevice()).nbytes
-    budget = pool.held_bytes(only_pinned=True) + pinned * one
-    pool.may_pin = lambda nbytes: nbytes <= budget
+    limit_pinning(pool, pinnable_bytes([os.getpid()]) + pinned * one)
     model = Model(pool, pack=False)
-    model.draft.free()
+    model.scratch.free()
     for seed in range(BLOCKS, 4 * BLOCKS):
         model.blocks[seed % BLOCKS].update(weights(seed))
         assert [block.pinned for block in model.blocks] == [n < pinned for n in range(BLOCKS)]
@@ -283,22 +297,21 @@ def test_a_failed_update_leaves_the_block_whole(monkeypatch, failing):
 
 
 @pytest.mark.parametrize("trouble", ["hidden", "unreadable"])
-def test_no_file_is_written_again_while_a_sibling_may_be_using_it_unseen(trouble):
+def test_no_file_is_written_again_while_another_rank_may_be_using_it_unseen(trouble):
     hidden = trouble == "hidden"
     pool = HostPool("0", lambda own: [own, replace(own, name="another")][: 1 + hidden])
     if not hidden:
-        pool._roster.neighbours.append(replace(pool._roster.members[0], name="another"))
+        pool._ranks.neighbours.append(UsesReader(next(iter(pool._ranks.uses)).uses_file, "another"))
     first = share(pool, 1)
     share(pool, 3, share(pool, 2, first))
-    assert first.eq(1).all() and not (hidden and pool._spares)
+    assert first.buffer.eq(1).all() and not (hidden and pool._spares)
 
 
 def test_adapters_on_ever_more_layers_keep_one_old_copy_and_stay_pinned():
     gc.collect()
     pool, names = HostPool("0", lambda own: [own]), "qkud"
     old = {name: torch.randn(128, 128).bfloat16() for name in names}
-    room = pool.held_bytes() + 1.5 * sum(value.nbytes for value in old.values())
-    pool.may_pin = lambda nbytes: nbytes <= room
+    limit_pinning(pool, pinnable_bytes([os.getpid()]) + 1.5 * sum(v.nbytes for v in old.values()))
     parameters = {name: toy.parameter(value.clone()) for name, value in old.items()}
     block, bases, before = toy.host(parameters, CpuDevice(), pool=pool), {}, len(files()) - 1
     for name in names:

@@ -18,9 +18,10 @@ def files():
 
 
 def share(pool, value, replaced=None):
+    """A lease on bytes of this value."""
     private = torch.full((SIZE,), value, dtype=torch.uint8)
-    shared = pool.share(private, replaced)
-    assert torch.equal(shared, private)
+    lease = pool.share(private, replaced)
+    assert torch.equal(lease.buffer, private)
     if replaced is not None:
         pool.release(replaced)
-    return shared
+    return lease

@@ -1,0 +1,54 @@
+"""Loading a model and updating all of it take work in proportion to its blocks."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.counting import lines_run
+from support.pools import gather
+from support.ranks import on_forks
+from torch import nn
+
+from sglang_chunkflow.device import host_memory
+from sglang_chunkflow.device.cpu import CpuDevice
+from sglang_chunkflow.integration import loading
+from sglang_chunkflow.integration.pinning import PinLimit
+from sglang_chunkflow.store.shared_pool import HostPool
+from sglang_chunkflow.units import GIB
+
+
+def lines_per_block(count, pool):
+    """To load a model, merge an adapter, unmerge it, and merge another."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"blocks": nn.ModuleList(nn.Linear(4, 4) for _ in range(count))})
+    worker = SimpleNamespace(device=CpuDevice(), pool=pool, pin_limit=PinLimit(1))
+    blocks, bases, scratch = [], {}, host_memory.ScratchBuffer()
+
+    def load():
+        parameters = loading.block_parameters(model, "blocks", count)
+        options = {"may_pin": True, "pack": False, "cacheable": (), "is_mapped": lambda _: False}
+        blocks.extend(loading.host_blocks(parameters, worker, **options))
+
+    def set_all(*, merged):
+        for block in blocks:
+            name = block.weights[0].name
+            if name not in bases:
+                bases[name] = block.snapshot(name)
+            block.update({name: torch.randn(4, 4) if merged else bases[name]}, scratch)
+
+    lines = [lines_run(load)]
+    for merged in (True, False, True):
+        lines.append(lines_run(lambda merged=merged: set_all(merged=merged)))
+    assert all(block.is_shared == bool(pool) for block in blocks)
+    return [total / count for total in lines]
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids=["private", "shared"])
+def test_a_block_of_many_costs_what_a_block_of_few_does(monkeypatch, ranks):
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 64 * GIB)
+
+    def work(_):
+        return [lines_per_block(n, HostPool("0", gather) if ranks > 1 else None) for n in (20, 200)]
+
+    few, many = torch.tensor(on_forks(ranks, work)).sum(0)
+    assert (many < 1.2 * few).all(), (few, many)
