@@ -7,6 +7,7 @@ import torch
 
 from sglang_chunkflow.device.packing import Layout
 from sglang_chunkflow.planning.residency import Plan
+from sglang_chunkflow.store.backing import Backing
 from sglang_chunkflow.store.bundle import Weight
 from sglang_chunkflow.store.host_block import HostBlock
 from sglang_chunkflow.store.stored_bundle import StoredBundle
@@ -16,7 +17,7 @@ from sglang_chunkflow.store.stored_bundle import StoredBundle
 class Copy:
     """What one copy moves: a packed bundle, or raw ones that are adjacent on both sides."""
 
-    source: torch.Tensor
+    source: Backing
     source_at: int
     wire_bytes: int
     layout: Layout | None

@@ -1,6 +1,5 @@
 """A model whose blocks live on the host: what it holds on the device, and when."""
 
-import logging
 from collections.abc import Hashable, Mapping, Sequence
 
 from sglang_chunkflow.device.host_memory import ScratchBuffer
@@ -10,14 +9,11 @@ from sglang_chunkflow.fetch.copy_stream import CopyStream
 from sglang_chunkflow.fetch.packed_feed import PackedFeed
 from sglang_chunkflow.fetch.prefetcher import Prefetcher, serves
 from sglang_chunkflow.fetch.raw_feed import RawFeed
-from sglang_chunkflow.fetch.relay import Relay
 from sglang_chunkflow.fetch.residents import Residents
 from sglang_chunkflow.fetch.shard_group import ShardGroup
 from sglang_chunkflow.fetch.text_kv_cache import TextKVCache
 from sglang_chunkflow.planning.residency import BlockSizes, HashedSizes, Plan, is_packed
 from sglang_chunkflow.store.host_block import HostBlock, Value
-
-logger = logging.getLogger(__name__)
 
 
 class StreamedModel:
@@ -38,7 +34,7 @@ class StreamedModel:
         self.residents = Residents(link, blocks)
         self._prefetcher: Prefetcher | None = None
         self._first_block = True
-        self._relay_unpinned()
+        link.prepare(blocks)
 
     @property
     def is_open(self) -> bool:
@@ -128,7 +124,7 @@ class StreamedModel:
         self._forget()
         self.blocks[block].update(values, draft)
         self.sizes = self._read_sizes()
-        self._relay_unpinned()
+        self._link.prepare([self.blocks[block]])
 
     def unpack(self) -> None:
         """Hold every block raw on the host."""
@@ -136,16 +132,7 @@ class StreamedModel:
         for block in self.blocks:
             block.unpack()
         self.sizes = self._read_sizes()
-        self._relay_unpinned()
-
-    def _relay_unpinned(self) -> None:
-        """A rank whose weights are all pinned never has a relay."""
-        link = self._link
-        unpinned = sum(block.nbytes for block in self.blocks if not block.pinned)
-        mapped = sum(block.mapped_bytes for block in self.blocks)
-        if (unpinned or mapped) and not isinstance(link.stream, Relay):
-            link.stream = Relay(link.stream, link.device)
-            logger.warning(link.stream.describe(unpinned, mapped))
+        self._link.prepare(self.blocks)
 
     def _read_sizes(self) -> BlockSizes:
         return HashedSizes(block.sizes for block in self.blocks)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from sglang_chunkflow.fetch.text_kv_cache import TextKVCache
 from sglang_chunkflow.integration import (
     compiling,
-    hosting,
+    loading,
     lora,
     plugin,
     targets,
@@ -19,7 +19,6 @@ from sglang_chunkflow.integration import (
     weight_sizes,
 )
 from sglang_chunkflow.integration.block_hooks import BlockHooks, hooks_of, without_managers
-from sglang_chunkflow.integration.block_parameters import block_parameters
 from sglang_chunkflow.integration.model_quirks import adapt, keep_fp8_weights
 from sglang_chunkflow.integration.plugin import Original
 from sglang_chunkflow.integration.refusals import refuse
@@ -83,8 +82,8 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         # A block that takes cached keys would compile to other kernels than under stock offload.
         wants_cache = streamer.settings.text_cache is not False and not self._compiled
         self._cacheable = text_cache.cacheable_weights(self.model) if wants_cache else set()
-        self._blocks = hosting.host_blocks(
-            block_parameters(self.model, self.layers_attr_str, self.num_layers),
+        self._blocks = loading.host_blocks(
+            loading.block_parameters(self.model, self.layers_attr_str, self.num_layers),
             rank,
             # A CPU server turns pinning off only because stock offload would ask CUDA for it.
             may_pin=self.pin_cpu_memory or self.device.type == "cpu",

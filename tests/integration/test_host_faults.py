@@ -1,11 +1,7 @@
 """Hosts that cannot pin the weights, or cannot hold them."""
 
-import random
-from itertools import pairwise
-
 import pytest
 import torch
-from support import toy
 from support.host_faults import from_checkpoint, leave_host_memory, refuse_pinning
 from support.updates import scattered, update
 from support.workers import each_setting
@@ -13,7 +9,6 @@ from support.workers import each_setting
 from sglang_chunkflow.device import bounce
 from sglang_chunkflow.device.host_memory import host_buffer
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.fetch import relay
 from sglang_chunkflow.units import GIB, KIB
 
 
@@ -27,32 +22,16 @@ def warnings(caplog):
     return [r.message for r in caplog.records if "sends weights through" in r.message]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_relay_never_refills_a_half_that_is_being_sent(make_device, seed):
-    device, rng = make_device(seed), random.Random(seed)
-    inner = device.new_stream()
-    stream = relay.Relay(inner, device)
-    source = torch.randint(256, (64 * KIB,), dtype=torch.uint8)
-    target = torch.zeros_like(source, device=device.torch_device)
-    toy.synchronize(device)
-    cuts = [0, *sorted(rng.sample(range(1, len(source)), 6)), len(source)]
-    for start, end in pairwise(cuts):
-        toy.dawdle(device, inner, 1)
-        stream.copy(target, start, source, start, end - start)
-    source, sent = source.clone(), source.zero_()  # Only the relay's buffer may be read late.
-    stream.synchronize()
-    assert torch.equal(target.cpu(), source) and not sent.any()
-
-
-def test_pinned_weights_take_no_relay(worker, caplog):
+def test_pinned_weights_take_no_bounce_buffer(worker, monkeypatch, caplog):
+    monkeypatch.delattr(bounce.BounceBuffer, "copy")
     rank = worker(resident=0.0)
     rank.assert_serves(*rank.pair())
-    assert not isinstance(rank.streamer._link.stream, relay.Relay) and not warnings(caplog)
+    assert not warnings(caplog)
 
 
 @each_setting
 @pytest.mark.parametrize(
-    ("limit", "way"), [(10 * KIB, "a small pinned buffer"), (0, "the driver's own staging")]
+    ("limit", "way"), [(10 * KIB, "a small pinned buffer"), (0, "the driver's own buffer")]
 )
 def test_pinning_fails(worker, caplog, settings, limit, way):
     rank = worker(**settings)

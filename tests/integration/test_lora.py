@@ -246,7 +246,7 @@ def test_host_memory_is_at_most_the_raw_weights_and_the_merged_layers_again(pair
     made.both(setting("part", files))
     (streamed,) = made.rank.streamer.models
     layers = [layer for name, layer in made.ours.lora_layers.items() if name != "head"]
-    bases = [layer.cpu_weight.source for layer in layers if layer.cpu_weight is not None]
+    bases = [layer.cpu_weight.source.buffer for layer in layers if layer.cpu_weight is not None]
     ours = sum(b.nbytes for b in streamed.blocks) + sum(b.untyped_storage().nbytes() for b in bases)
     stock = sum(block.raw_bytes for block in streamed.blocks)
     stock += sum(layer.weight.nbytes for layer in layers if layer.merged)

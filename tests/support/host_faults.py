@@ -13,15 +13,15 @@ def refuse_pinning(rank, above_bytes):
 
 def leave_host_memory(monkeypatch, *amounts):
     """Each block that is copied finds the next amount, and then the last one."""
-    from sglang_chunkflow.integration import hosting
+    from sglang_chunkflow.integration import loading
 
-    left, unbind = list(amounts), hosting.unbind
+    left, unbind = list(amounts), loading.unbind
 
     def finish_block(*arguments):
         unbind(*arguments)
         left[:] = left[1:] or left
 
-    monkeypatch.setattr(hosting, "unbind", finish_block)
+    monkeypatch.setattr(loading, "unbind", finish_block)
     monkeypatch.setattr(host_memory, "available_bytes", lambda: left[0])
 
 

@@ -85,7 +85,7 @@ def trials_on_cpu():
 
 
 def no_pinning():
-    """The host pins the relay's buffer and refuses everything else."""
+    """The host pins the bounce buffer and refuses everything else."""
     import torch
 
     from sglang_chunkflow.device.bounce import PIECE_BYTES
