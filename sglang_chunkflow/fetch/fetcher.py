@@ -8,7 +8,6 @@ from sglang_chunkflow.fetch.copy_stream import CopyStream
 from sglang_chunkflow.fetch.feeds import PackedFeed, RawFeed
 from sglang_chunkflow.fetch.model import ModelGroup, StreamedModel
 from sglang_chunkflow.fetch.prefetcher import Prefetcher, serves
-from sglang_chunkflow.fetch.relay import Relay
 from sglang_chunkflow.fetch.residents import Residents
 from sglang_chunkflow.fetch.shard_group import ShardGroup
 from sglang_chunkflow.planning.residency import Plan, is_packed
@@ -53,7 +52,7 @@ class Fetcher:
         self.models.append(model)
         self._model_of += [model] * len(blocks)
         self.order.add_model(list_lengths or [len(blocks)])
-        self._relay_unpinned(model.group)
+        self.copy_stream.prepare(blocks)
         return model
 
     def open(
@@ -129,17 +128,7 @@ class Fetcher:
 
     def _copies_of(self, group: ModelGroup, plan: Plan) -> dict[int, BlockCopies]:
         if group not in self._planned or self._planned[group][0] != plan:
-            self._relay_unpinned(group)
+            self.copy_stream.prepare(group.blocks)
             blocks = zip(group.numbers, group.blocks, plan.resident, strict=True)
             self._planned[group] = plan, {n: plan_copies(b, kept, plan) for n, b, kept in blocks}
         return self._planned[group][1]
-
-    def _relay_unpinned(self, group: ModelGroup) -> None:
-        import logging
-
-        link = self.copy_stream
-        unpinned = sum(block.nbytes for block in group.blocks if not block.pinned)
-        mapped = sum(block.mapped_bytes for block in group.blocks)
-        if (unpinned or mapped) and not isinstance(link.stream, Relay):
-            link.stream = Relay(link.stream, link.device)
-            logging.getLogger(__name__).warning(link.stream.describe(unpinned, mapped))

@@ -15,7 +15,7 @@ from contextlib import contextmanager, nullcontext
 from operator import sub
 from typing import Any
 
-from sglang_chunkflow.device import readiness
+from sglang_chunkflow.device import probes
 from sglang_chunkflow.device.peaks import Peaks
 from sglang_chunkflow.device.protocol import Device
 from sglang_chunkflow.fetch.copy_stream import CopyStream
@@ -65,7 +65,7 @@ class Streamer:
         self.copy_stream = CopyStream(device, self.gate, chunk_bytes, self.trace)
         self.fetcher = Fetcher(self.copy_stream)
         self.sync = RankSync(self.fetcher, gather, shards)
-        link_bytes_per_s = readiness.GUESSED_LINK_BYTES_PER_S
+        link_bytes_per_s = probes.GUESSED_LINK_BYTES_PER_S
         self.planner = Planner(settings, link_bytes_per_s, has_timings=device.has_timings)
         self.memory = MemoryManager(self.fetcher, self.sync, wants_cache=bool(settings.text_cache))
         self._reporter = Reporter(self.fetcher, self.planner, self.memory, self.sync, self.gate)
@@ -245,9 +245,9 @@ class Streamer:
                 self.memory.unpack(group)
         plans = [self.planner.first_plan(group, free_bytes) for group in groups]
         self.memory.expect(groups[0], plans[0])
-        self.planner.link_bytes_per_s = readiness.rough_link_bytes_per_s(self.device)
+        self.planner.link_bytes_per_s = probes.rough_link_bytes_per_s(self.device)
         stored = (s for group in groups for block in group.blocks for s in block.stored)
-        readiness.load_kernels(self.device, {s.layout.dtype for s in stored if s.layout})
+        probes.load_kernels(self.device, {s.layout.dtype for s in stored if s.layout})
 
     @property
     def models(self) -> Sequence[StreamedModel]:

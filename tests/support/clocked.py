@@ -2,7 +2,7 @@
 
 from support.streamers import add_packed_model, report
 
-from sglang_chunkflow.device import readiness
+from sglang_chunkflow.device import probes
 from sglang_chunkflow.device.cpu import CpuDevice, CpuStream
 from sglang_chunkflow.runtime.request import RequestSize
 from sglang_chunkflow.runtime.streamer import Streamer
@@ -81,6 +81,6 @@ def serve(streamer, model, steps, block_ms, collective_ms=0):
 def clocked(monkeypatch, yielding=False, nvtx=False, **settings):
     streamer = Streamer(Clocked(monkeypatch), Settings(**settings), yielding=yielding, nvtx=nvtx)
     model = add_packed_model(streamer, 64 * KIB)
-    monkeypatch.setattr(readiness, "rough_link_bytes_per_s", lambda _: 16e3 * KIB)
+    monkeypatch.setattr(probes, "rough_link_bytes_per_s", lambda _: 16e3 * KIB)
     streamer.prepare()
     return streamer, model
