@@ -28,11 +28,11 @@ def rendezvous(original: Original, *args: Any, **kwargs: Any) -> Any:
     if address is None or kwargs["rank"] != 0:
         return original(*args, **kwargs)
     # Nobody has to find a lone rank, so any port will do.
-    store = _serve_store(urlsplit(address).port if kwargs["world_size"] > 1 else 0)
+    store = serve_store(urlsplit(address).port if kwargs["world_size"] > 1 else 0)
     return original(*args, **{**kwargs, "distributed_init_method": f"tcp://{_HOST}:{store.port}"})
 
 
-def _serve_store(port: int) -> TCPStore:
+def serve_store(port: int) -> TCPStore:
     """torch's own would listen on every interface. It takes this one up, if it has the port."""
     try:
         listener = socket.create_server((_HOST, port))

@@ -75,17 +75,21 @@ class Meter:
             self._in_collective = False
             step.collectives.append((start, self._device.timestamp()))
 
-    def read(self) -> Measurement:
+    def read_times(self) -> Measurement:
+        """Without the link's speed and the latents' hash, which are slow to read."""
         elapsed = self._device.elapsed_ms
         # From end to end, so that time between two steps is not lost.
         marks = [step.start for step in self._steps[:1]] + [step.end for step in self._steps]
-        result = Measurement(
+        return Measurement(
             step_ms=list(map(elapsed, marks, marks[1:])),
             collective_ms=[sum(elapsed(*span) for span in s.collectives) for s in self._steps],
             denoise_ms=sum(elapsed(*stage) for stage in self._stages),
             denoise_peak_bytes=self._denoise_peak,
             request_peak_bytes=self._request_peak,
         )
+
+    def read(self) -> Measurement:
+        result = self.read_times()
         if self._device.torch_device.type != "cpu":
             # Each time, because other users of the host move it by several percent.
             result.link_bytes_per_s = link_bandwidth(self._device)

@@ -63,9 +63,9 @@ class StepTimer:
         self._shown_step = [step for step in steps if step.marks is not None][-1]
         return self._last
 
-    def last_request(self) -> Breakdown | None:
+    def last_request(self, *, timeline: bool = True) -> Breakdown | None:
         """With its timeline, which is read only when somebody asks."""
-        if self._last and self._shown_step:
+        if timeline and self._last and self._shown_step:
             self._last.timeline = accounts.timeline(self._device, self._shown_step)
             self._shown_step = None
         return self._last

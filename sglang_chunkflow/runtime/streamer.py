@@ -226,7 +226,7 @@ class Streamer:
         self._pilot.end_step(step.calls)
         self._steer()
 
-    def report(self, stats: RankStats) -> None:
+    def report(self, stats: RankStats, *, timeline: bool = True) -> None:
         plan, fixed_bytes = self.plan, self._allotment.fixed_bytes
         blocks = [block for model in self.models for block in model.blocks]
         stats.active = True
@@ -235,7 +235,7 @@ class Streamer:
         stats.packed_residents = plan.packed_residents
         stats.lockstep, stats.lockstep_bytes = self._last_step.shared, self._waiting_bytes
         stats.tuning = self._pilot.is_tuning or self._steward.was_sizing
-        stats.last_request = self._ledger.last_request()
+        stats.last_request = self._ledger.last_request(timeline=timeline)
         stats.host_bytes = sum(block.nbytes for block in blocks)
         stats.raw_host_bytes = sum(block.raw_bytes for block in blocks)
         stats.pinned_bytes = sum(block.nbytes for block in blocks if block.pinned)
