@@ -73,6 +73,7 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         rank = current_worker()
         assert rank is not None and rank.streamer is not None
         self._streamer = streamer = rank.streamer
+        self._steps = rank.steps
         self._compiled = compiling.is_on(rank.server_args)
         if self._compiled:
             compiling.gate_graphs(self.device.type)
@@ -174,9 +175,11 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         pass
 
     def release_after_use(self, *, keep_resident: bool = False) -> None:
+        self._steps.before_release()
         self._hooks.finish(reset=False)
 
     def release_all(self) -> None:
+        self._steps.before_release()
         self._hooks.finish(reset=True)
 
     @property

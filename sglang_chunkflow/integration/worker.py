@@ -17,6 +17,7 @@ from sglang_chunkflow.integration import siblings
 from sglang_chunkflow.integration.activation import Activation
 from sglang_chunkflow.integration.measure import Meter
 from sglang_chunkflow.integration.pinning import PinLimit
+from sglang_chunkflow.integration.step_tracker import StepTracker
 from sglang_chunkflow.runtime.autotuner import RankProposal
 from sglang_chunkflow.runtime.stall_monitor import StallMonitor
 from sglang_chunkflow.runtime.streamer import Streamer
@@ -75,6 +76,10 @@ class Worker:
     @cached_property
     def meter(self) -> Meter | None:
         return Meter(self.device, self.peaks) if self.activation.measured else None
+
+    @cached_property
+    def steps(self) -> StepTracker:
+        return StepTracker(self.streamer, self.meter)
 
     @contextmanager
     def collective(self) -> Iterator[None]:
