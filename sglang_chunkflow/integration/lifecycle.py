@@ -11,7 +11,7 @@ from sglang_chunkflow.errors import says_out_of_memory
 from sglang_chunkflow.integration import versions
 from sglang_chunkflow.integration.measure import Meter
 from sglang_chunkflow.integration.plugin import Original
-from sglang_chunkflow.integration.stats import publish
+from sglang_chunkflow.integration.stats import count_requests, publish
 from sglang_chunkflow.integration.ulysses.state import current_session
 from sglang_chunkflow.integration.weight_sizes import is_dit, stock_loaded_bytes
 from sglang_chunkflow.integration.worker import current_worker
@@ -51,7 +51,7 @@ def run_request(original: Original, worker: Any, request: Any, **kwargs: Any) ->
         _stop_request(rank.streamer, output, failure)
     else:
         breakdown = rank.streamer.end_request()
-    publish(rank, worker, None if is_warm_up else breakdown, len(kwargs["log_reqs"]))
+    publish(rank, worker, None if is_warm_up else breakdown, count_requests(kwargs["log_reqs"]))
     return output
 
 
