@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sglang_chunkflow.exchange_settings import ExchangeSettings
-from sglang_chunkflow.integration import plugin, targets, versions
+from sglang_chunkflow.integration import log_levels, plugin, targets, versions
 from sglang_chunkflow.settings import Settings
 
 ATTRIBUTE = "_chunkflow_activation"
@@ -25,6 +25,8 @@ class Activation:
     def __post_init__(self) -> None:
         plugin.check_entry()
         plugin.install({**targets.SERVER, **versions.current().SERVER})
+        if self.settings is not None:
+            log_levels.quiet_stock_offload()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Activation, (self.settings, self.measured, self.exchange)

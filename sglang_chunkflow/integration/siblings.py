@@ -83,5 +83,4 @@ def shard_peers(device: Device, asked: bool | None, *, yielding: bool) -> ShardG
     # A group of their own: on the model's, its collectives would queue behind the gathers.
     peers = ShardGroup(_new_group(ours), ours.cpu_group)
     peers.measure(device)
-    logger.info("ChunkFlow splits each fetch among %d ranks.", peers.size)
     return peers

@@ -10,7 +10,7 @@ from sglang.multimodal_gen.runtime.distributed import parallel_state
 from sglang_chunkflow.device.nvml import Nvml
 from sglang_chunkflow.exchange import topology
 from sglang_chunkflow.exchange.transport import Transport
-from sglang_chunkflow.exchange_settings import TOPOLOGY, ExchangeSettings, Groups, format_groups
+from sglang_chunkflow.exchange_settings import TOPOLOGY, ExchangeSettings, Groups
 from sglang_chunkflow.fetch.shard_group import gather_objects
 from sglang_chunkflow.integration import plugin, targets, versions, weight_sizes
 from sglang_chunkflow.integration.ulysses import families
@@ -28,7 +28,6 @@ def start(rank: Worker, settings: ExchangeSettings, modules: Mapping[str, Any]) 
     transport = Transport(ranks.ulysses_group, ranks.ulysses_rank, ranks.world_size, groups)
     session = open_session(rank, settings, modules, transport)
     set_current_session(session)
-    logger.info("ChunkFlow exchanges with %s.", ", ".join(settings.strategies))
     if not settings.is_lossy:
         return
     logger.warning("ChunkFlow's v-major is lossy: outputs will differ from the exact exchange's.")
@@ -66,5 +65,4 @@ def _groups(rank: Worker, settings: ExchangeSettings, ranks: Any) -> Groups | No
             reason,
         )
         return None
-    logger.info("ChunkFlow exchanges in two phases, over the groups %s.", format_groups(groups))
     return groups
