@@ -19,15 +19,15 @@ from sglang_chunkflow.simulator.scenario import Exchange, Job, Scenario, Split
 logger = logging.getLogger(__name__)
 
 
-def log_hints(rank: Worker, scheduler: Any) -> None:
+def log_hints(worker: Worker, scheduler: Any) -> None:
     """Call it once the models are loaded. It never raises, and involves no other rank."""
     try:
-        if rank.settings is None or (_is_distributed() and torch.distributed.get_rank()):
+        if worker.settings is None or (_is_distributed() and torch.distributed.get_rank()):
             return
-        split = _split(rank.server_args)
-        if split.gpus == 1 and not set_switches(rank.settings):
+        split = _split(worker.server_args)
+        if split.gpus == 1 and not set_switches(worker.settings):
             return
-        for hint in hints(_scenario(rank, scheduler, split), rank.settings):
+        for hint in hints(_scenario(worker, scheduler, split), worker.settings):
             logger.info("ChunkFlow hint: %s `chunkflow plan` compares other requests.", hint)
     except ChunkFlowError as error:
         logger.info("ChunkFlow cannot tell whether other flags would be faster: %s", error)
@@ -62,22 +62,22 @@ def _default_job(args: Any) -> Job:
     return Job(width, height, request.num_frames, branches=2 if guided else 1)
 
 
-def _scenario(rank: Worker, scheduler: Any, split: Split) -> Scenario:
+def _scenario(worker: Worker, scheduler: Any, split: Split) -> Scenario:
     try:
-        card = find_card(rank.device.name)
+        card = find_card(worker.device.name)
     except ChunkFlowError:
-        raise ChunkFlowError(f"it has no preset for {rank.device.name}") from None
+        raise ChunkFlowError(f"it has no preset for {worker.device.name}") from None
     models = list(weight_sizes.dits(scheduler.worker.pipeline.modules).values())
     dit = read_config(type(models[0]).__name__, getattr(models[0], "hf_config", {}))
     dit = replace(dit, transformers=len(models))
-    on_pcie = rank._collectives_cross_host_link()
+    on_pcie = worker._collectives_cross_host_link()
     if split.gpus > 1 and not on_pcie and not card.nvlink_bytes_per_s:
-        raise ChunkFlowError(f"it has no NVLink speed for {rank.device.name}")
+        raise ChunkFlowError(f"it has no NVLink speed for {worker.device.name}")
     hardware = replace(
         card,
-        memory_bytes=rank.device.free_bytes() + dit.fixed_bytes,
-        link_bytes_per_s=readiness.rough_link_bytes_per_s(rank.device),
+        memory_bytes=worker.device.free_bytes() + dit.fixed_bytes,
+        link_bytes_per_s=readiness.rough_link_bytes_per_s(worker.device),
         nvlink_bytes_per_s=None if on_pcie else card.nvlink_bytes_per_s,
     )
-    exchange = Exchange.of(rank.activation.exchange)
-    return Scenario(dit, _default_job(rank.server_args), hardware, split, exchange)
+    exchange = Exchange.of(worker.activation.exchange)
+    return Scenario(dit, _default_job(worker.server_args), hardware, split, exchange)

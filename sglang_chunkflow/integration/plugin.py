@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.integration import targets, versions
+from sglang_chunkflow.integration import log_levels, targets, versions
 
 # What a hook wraps, and receives as its first argument.
 Original = Callable[..., Any]
@@ -20,6 +20,7 @@ def _hook(name: str) -> Callable[..., Any]:
 def register() -> None:
     from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType
 
+    log_levels.quiet_hooks()
     for target, name in targets.ENTRY.items():
         HookRegistry.register(target, _hook(name), HookType.AROUND)
 

@@ -1,5 +1,7 @@
 """A worker's start-up: before its models load, and after."""
 
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 from sglang.multimodal_gen.runtime.entrypoints.post_training.io_struct import (
@@ -8,12 +10,26 @@ from sglang.multimodal_gen.runtime.entrypoints.post_training.io_struct import (
 from sglang.multimodal_gen.runtime.platforms import current_platform
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.integration import cpu_host, hints, plugin, stats, targets, versions
+from sglang_chunkflow.integration import (
+    cpu_host,
+    hints,
+    plugin,
+    steps,
+    summary,
+    targets,
+    versions,
+    weight_sizes,
+)
 from sglang_chunkflow.integration.activation import activation_of
 from sglang_chunkflow.integration.plugin import Original
+from sglang_chunkflow.integration.stats_store import StatsStore
+from sglang_chunkflow.integration.stats_writer import StatsWriter
 from sglang_chunkflow.integration.ulysses import setup
 from sglang_chunkflow.integration.worker import Worker, set_current_worker
 from sglang_chunkflow.runtime.streamer import Streamer
+from sglang_chunkflow.stats import RankStats
+
+logger = logging.getLogger(__name__)
 
 
 def start_scheduler(
@@ -22,8 +38,8 @@ def start_scheduler(
     activation = activation_of(server_args)
     if activation is None:
         return original(scheduler, server_args, *args, **kwargs)
-    rank = Worker(server_args, activation)
-    set_current_worker(rank)
+    worker = Worker(server_args, activation)
+    set_current_worker(worker)
     if current_platform.is_cpu():
         cpu_host.prepare(server_args)
     if activation.measured:
@@ -33,22 +49,39 @@ def start_scheduler(
 
     original(scheduler, server_args, *args, **kwargs)
 
-    stats.answer_requests(rank, scheduler)
+    modules = scheduler.worker.pipeline.modules
     if server_args.num_gpus > 1 and (activation.settings or activation.exchange):
         # Only now, since the replicas do load together.
         plugin.install({**targets.RANKS, **versions.current().RANKS})
     if activation.exchange is not None:
-        setup.start(rank, activation.exchange, scheduler.worker.pipeline.modules)
-    if rank.streamer is None:
-        return
-    if not rank.streamer.models:
-        raise ChunkFlowError(
-            "--chunkflow found no DiT to stream. It needs a model that SGLang runs natively and "
-            "can offload layer by layer, and no --component-residency that places it elsewhere."
-        )
-    rank.streamer.prepare()
-    hints.log_hints(rank, scheduler)
-    _free_on_sleep(rank.streamer, scheduler.request_handlers)
+        setup.start(worker, activation.exchange, modules)
+    if worker.streamer:
+        if not worker.streamer.models:
+            raise ChunkFlowError(
+                "--chunkflow found no DiT to stream. It needs a model that SGLang runs natively "
+                "and can offload layer by layer, and no --component-residency that places it "
+                "elsewhere."
+            )
+        worker.streamer.prepare()
+        _free_on_sleep(worker.streamer, scheduler.request_handlers)
+    if worker.streamer or worker.meter:
+        steps.watch_blocks(worker, weight_sizes.dits(modules).values())
+    writer = StatsWriter(worker, scheduler, StatsStore.of_ranks())
+    writer.start()
+    if scheduler.worker.rank == 0 and (activation.settings or activation.exchange):
+        _log_summary(worker, writer.collect(complete=False), modules)
+        hints.log_hints(worker, scheduler)
+
+
+def _log_summary(worker: Worker, stats: RankStats, modules: Mapping[str, Any]) -> None:
+    managers = (
+        manager
+        for dit in weight_sizes.dits(modules).values()
+        for manager in getattr(dit, "layerwise_offload_managers", ())
+    )
+    can_cache = any(getattr(manager, "text_cache", None) is not None for manager in managers)
+    ranks = worker.server_args.num_gpus
+    logger.info(summary.describe(stats, worker.settings, ranks=ranks, can_cache=can_cache))
 
 
 def _free_on_sleep(streamer: Streamer, handlers: dict[type, Original]) -> None:

@@ -1,24 +1,13 @@
-"""`GET /v1/chunkflow/stats`: the HTTP process asks each replica, whose ranks pool their figures."""
+"""The log line and the metrics of each finished request."""
 
-import asyncio
 import logging
-from dataclasses import asdict
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-import torch.distributed
-from fastapi import HTTPException
-from sglang.multimodal_gen.runtime.distributed import get_replica_group
-from sglang.multimodal_gen.runtime.pipelines_core.schedule_batch import OutputBatch
-from sglang.multimodal_gen.runtime.scheduler_client import async_scheduler_client
-
-from sglang_chunkflow.integration import weight_sizes
-from sglang_chunkflow.integration.activation import activation_of
-from sglang_chunkflow.integration.plugin import Original
-from sglang_chunkflow.integration.ulysses.state import current_session
 from sglang_chunkflow.integration.worker import Worker
 from sglang_chunkflow.planning.residency import Plan
-from sglang_chunkflow.stats import STATS_ROUTE, Breakdown, RankStats
+from sglang_chunkflow.stats import Breakdown
 from sglang_chunkflow.units import format_size
 
 logger = logging.getLogger(__name__)
@@ -26,72 +15,20 @@ logger = logging.getLogger(__name__)
 _PREFIX = "sglang:chunkflow_"
 
 
-class StatsRequest:
-    """Reaches every rank of a replica, in turn with its other requests."""
+def count_requests(batch: Iterable[Any]) -> int:
+    """Clients' requests. SGLang merges several into one, and splits one for each of its outputs."""
+    firsts = (request for request in batch if not request.extra.get("output_index"))
+    return sum(len(request.extra.get("dynamic_batch_seeds", ())) or 1 for request in firsts)
 
 
-def create_app(original: Original, server_args: Any, *args: Any, **kwargs: Any) -> Any:
-    app = original(server_args, *args, **kwargs)
-    if activation_of(server_args) is None:
-        return app
-
-    async def ask(endpoint: str) -> list[dict[str, Any]]:
-        # `forward` would pick a single replica.
-        reply = await async_scheduler_client._forward_one(endpoint, StatsRequest(), None)
-        if reply.error:
-            raise RuntimeError(reply.error)
-        return reply.output["ranks"]
-
-    @app.get(STATS_ROUTE)
-    async def chunkflow_stats() -> dict[str, Any]:
-        """ChunkFlow's memory, traffic and pauses on every rank."""
-        try:
-            replicas = await asyncio.gather(*map(ask, server_args.scheduler_endpoints))
-        except (RuntimeError, TimeoutError) as error:
-            raise HTTPException(status_code=503, detail=str(error)) from error
-        return {"ranks": [entry for replica in replicas for entry in replica]}
-
-    return app
-
-
-def answer_requests(rank: Worker, scheduler: Any) -> None:
-    def answer(_: list[StatsRequest]) -> Any:
-        replica = get_replica_group()
-        entries = [asdict(_collect(rank, scheduler.worker))] * replica.world_size
-        if replica.world_size > 1:
-            torch.distributed.all_gather_object(entries, entries[0], group=replica.cpu_group)
-        return OutputBatch(output={"ranks": entries})
-
-    scheduler.request_handlers[StatsRequest] = answer
-
-
-def _collect(rank: Worker, worker: Any) -> RankStats:
-    stats = RankStats(rank=worker.rank, device=rank.device.name)
-    dits = weight_sizes.dits(worker.pipeline.modules)
-    for name, model in dits.items():
-        stats.block_lists += weight_sizes.block_lists(name, model)
-    if session := current_session():
-        stats.exchange = session.report()
-    if rank.meter:
-        stats.measured = rank.meter.read()
-    if rank.streamer:
-        rank.streamer.report(stats)
-    elif rank.meter:
-        stats.fixed_bytes = sum(map(weight_sizes.stock_fixed_bytes, dits.values()))
-        # The meter looks at each prefetch, and with every layer permanent there is none.
-        held = sum(map(weight_sizes.stock_loaded_bytes, dits.values()))
-        stats.weight_bytes = stats.fixed_bytes + max(held, rank.meter.stock_block_bytes)
-    return stats
-
-
-def publish(rank: Worker, gpu_worker: Any, breakdown: Breakdown | None, requests: int) -> None:
+def publish(worker: Worker, gpu_worker: Any, breakdown: Breakdown | None, requests: int) -> None:
     """After every batch of `requests`. A warm-up, or one that failed, has no `breakdown`."""
-    if breakdown is None or rank.streamer is None:
+    if breakdown is None or worker.streamer is None:
         return
-    plan = rank.streamer.plan
+    plan = worker.streamer.plan
     logger.info("ChunkFlow, rank %d: %s", gpu_worker.rank, describe(breakdown, plan))
-    if rank.server_args.enable_metrics:
-        _export(breakdown, plan, str(gpu_worker.rank))
+    if worker.server_args.enable_metrics:
+        _export(breakdown, plan, str(gpu_worker.rank), requests)
 
 
 def describe(times: Breakdown, plan: Plan) -> str:
@@ -118,12 +55,12 @@ def _metric(name: str, meaning: str, *labels: str) -> Any:
     return Gauge(_PREFIX + name, meaning, ("rank", *labels), multiprocess_mode="mostrecent")
 
 
-def _export(times: Breakdown, plan: Plan, rank: str) -> None:
+def _export(times: Breakdown, plan: Plan, rank: str, requests: int) -> None:
     parts = _metric("denoise_seconds_total", "Denoising time, by where it went.", "part")
     for part in ("compute", "wait", "unpack", "collective"):
         parts.labels(rank, part).inc(max(0, getattr(times, f"{part}_ms")) / 1e3)
     for name, meaning, amount in (
-        ("requests_total", "Requests that finished.", 1),
+        ("requests_total", "Requests that finished.", requests),
         ("steps_total", "Their denoising steps.", times.steps),
         ("paused_seconds_total", "Time that copies stood at the gate.", times.paused_ms / 1e3),
         ("wire_bytes_total", "Bytes that requests sent over the link.", times.wire_bytes),

@@ -14,6 +14,7 @@ _PROFILER = RUNTIME + "utils.perf_logger.StageProfiler."
 _SCHEDULER = RUNTIME + "managers.scheduler.Scheduler."
 _CORE = RUNTIME + "pipelines_core."
 DENOISING = _CORE + "stages.denoising.DenoisingStage."
+_EXECUTOR = _CORE + "executors.pipeline_executor.PipelineExecutor."
 _SLEEP = _MEMORY + "memory_occupation_controller.MemoryOccupationController."
 LORA_PIPELINE = _CORE + "lora.pipeline.LoRAPipeline."
 LORA_LAYER = RUNTIME + "layers.lora.linear.BaseLayerWithLoRA."
@@ -55,11 +56,9 @@ SERVER = {
     _SCHEDULER + "__init__": "startup:start_scheduler",
     RUNTIME + "distributed.parallel_state.init_distributed_environment": "loopback:rendezvous",
     _ARGS + "scheduler_endpoint_for": "loopback:scheduler_endpoint",
-    RUNTIME + "entrypoints.http_server.create_app": "stats:create_app",
+    RUNTIME + "entrypoints.http_server.create_app": "stats_route:create_app",
     OFFLOAD + "LayerwiseOffloadableModuleMixin.configure_layerwise_offload": "manager:configure",
     OFFLOAD + "is_offload_placeholder": "manager:is_offload_placeholder",
-    _PROFILER + "__enter__": "steps:enter_profiler",
-    _PROFILER + "__exit__": "steps:exit_profiler",
     RUNTIME + "managers.gpu_worker.GPUWorker._execute_forward_common": "lifecycle:run_request",
     RUNTIME + "utils.perf_logger.capture_memory_snapshot": "lifecycle:memory_snapshot",
     **COLLECTIVES,
@@ -86,9 +85,16 @@ LORA = {
     OFFLOAD + "write_dense_weight": "lora:write_weight",
 }
 
+_STEPS = {
+    _PROFILER + "__enter__": "steps:enter_profiler",
+    _PROFILER + "__exit__": "steps:exit_profiler",
+    DENOISING + "_predict_noise_with_cfg": "steps:predict_with_cfg",
+    _EXECUTOR + "run_stage_with_context": "steps:run_stage",
+}
+
 # In workers that stream.
 STREAMING = {
-    DENOISING + "_predict_noise_with_cfg": "guidance:predict_with_cfg",
+    **_STEPS,
     RUNTIME + "loader.utils.component_residency_bytes": "manager:residency_bytes",
     RUNTIME + "loader.component_loaders.component_loader.WeightOverrideComponentLoader"
     ".load_state_dict_model": "quantised:load_model",
@@ -127,6 +133,7 @@ V_FIRST_HUNYUAN = {
 
 # In workers that are being measured.
 MEASURE = {
+    **_STEPS,
     **_STAGES,
     OFFLOAD + "LayerwiseOffloadManager.prefetch_layer": "lifecycle:stock_prefetch",
 }

@@ -60,7 +60,7 @@ def unlisted_attributes():
 
     nodes = [node for tree in trees(INTEGRATION.parent) for node in ast.walk(tree)]
     own = {n.attr for n in nodes if isinstance(n, ast.Attribute) and is_own(n)}
-    own |= {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+    own |= {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)}
     own |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     touched = {
         n.attr for t in trees(INTEGRATION) for n in ast.walk(t) if isinstance(n, ast.Attribute)

@@ -1,6 +1,7 @@
 """The main promise, through real servers and HTTP: the same bytes with and without ChunkFlow."""
 
 import json
+import re
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from support.servers import (
     TWO_RANKS,
     delete_while_denoising,
     environment,
+    holding_a_request,
     latents_with,
     model_flags,
     outputs,
@@ -21,6 +23,7 @@ from support.servers import (
 )
 
 from sglang_chunkflow.tools.client import ServerError
+from sglang_chunkflow.units import format_size
 
 pytestmark = pytest.mark.server
 
@@ -47,7 +50,10 @@ def served(request, tiny_model, tmp_path_factory):
     observed = ["--enable-layerwise-nvtx-marker", *(["--enable-metrics"] if HAS_PROMETHEUS else [])]
     specs = {
         "resident": (model, environment()),
-        "0": ([*model, "--chunkflow", "--chunkflow-resident", "0"], environment("failing_prompt")),
+        "0": (
+            [*model, "--chunkflow", "--chunkflow-resident", "0"],
+            environment("failing_prompt", "held_prompt"),
+        ),
         "0.4": ([*model, "--config", str(config), *observed], environment(measure=False)),
         "1": (
             [*model, "--chunkflow", "--chunkflow-resident=1", "--chunkflow-lockstep=ON"],
@@ -182,6 +188,19 @@ def test_guidance_with_a_prompt_of_another_length(served):
     assert stats.lockstep and stats.streamed_bytes_per_step == stats.raw_host_bytes
 
 
+@only_flux
+@pytest.mark.parametrize("guided", [False, True])
+def test_a_progressive_request_has_its_steps_counted(served, guided):
+    fields = {"negative_prompt": "blurred", "guidance_scale": 3, "true_cfg_scale": 3}
+    fields = {"progressive_mode": "dct_rewind", **(fields if guided else {})}
+    stats = compare_with(served, steps=3, **fields)
+    assert stats.last_request.steps == len(stats.measured.step_ms) == 3
+    assert stats.lockstep == guided and stats.streamed_bytes_per_step == stats.raw_host_bytes
+    assert len(served.servers["resident"].client.stats()[0].measured.step_ms) == 3
+    log = served.servers["0"].log.read_text().rpartition("Progressive denoising done")
+    assert log[1] and "rank 0: 3 steps in" in log[2]
+
+
 @only_wan
 def test_guidance_gating_still_drops_the_second_branch(served):
     assert not compare_with(served, steps=4, cfg_gate_step=0.5).lockstep
@@ -246,6 +265,33 @@ def test_weights_updated_from_disk_give_the_bytes_of_no_offload(served, tiny_mod
             assert client.http.post("/update_weights_from_disk", json=body).json()["success"]
         files.append({client.generate(served.requests[0]) for client in clients})
     assert len(files[0]) == 1 and files[0] != files[1] == {served.results["resident"][0][0]}
+
+
+@only_wan
+def test_stats_route_answers_while_a_request_is_held_and_others_wait(served, tmp_path):
+    server = served.servers["0"]
+    server.client.generate(replace(served.requests[0], steps=3))
+    with holding_a_request(server, tmp_path / "mark", queued=1):
+        (during,) = server.client.stats()
+    (after,) = server.client.stats()
+    assert during.last_request.steps == len(during.measured.step_ms) == 3
+    assert after.last_request.steps == len(after.measured.step_ms) == 1
+    # What is slow to read waits for an idle rank.
+    assert not during.last_request.timeline and not during.measured.latents_sha256
+    assert after.last_request.timeline and after.measured.latents_sha256
+
+
+@each_family
+def test_start_up_says_once_what_is_streamed_and_stock_says_nothing_else(served):
+    log, (stats,) = served.servers["0"].log.read_text(), served.results["0"][0][1]
+    sizes = f"{format_size(stats.raw_host_bytes)}, packed to {format_size(stats.host_bytes)}"
+    assert log.count("ChunkFlow is ready") == 1 and sizes in log
+    assert "plugin=chunkflow" not in log
+    about_the_dit = (
+        r"(?i)layerwise offload (for|ready for|summary:|components:).*\b(dit|transformer)\b"
+    )
+    assert not re.search(about_the_dit, log)
+    assert "ChunkFlow is ready" not in served.servers["resident"].log.read_text()
 
 
 @only_wan

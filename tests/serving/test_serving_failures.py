@@ -11,7 +11,14 @@ from support.adapters import adapter, weights_of
 from support.parallelism import CFG, RING, TENSOR, needs_ring, still_running_after
 from support.releases import RELEASE, only_on
 from support.served_outputs import assert_on_loopback
-from support.servers import TWO_RANKS, environment, model_flags, running, two_requests
+from support.servers import (
+    TWO_RANKS,
+    environment,
+    holding_a_request,
+    model_flags,
+    running,
+    two_requests,
+)
 
 from sglang_chunkflow.tools.client import ServerError
 
@@ -26,7 +33,7 @@ def ask(server, prompt=REQUEST.prompt):
 
 
 def start(tiny_model, folder, flags, **variables):
-    variables = environment("rank_faults", measure=False, ranks=2) | variables
+    variables = environment("rank_faults", "held_prompt", measure=False, ranks=2) | variables
     return running({"ours": ([*model_flags(tiny_model("wan")), *flags], variables)}, folder)
 
 
@@ -91,6 +98,13 @@ class TestShardedUlysses:
         assert [rank.shards for rank in served.server.client.stats()] == [1, 2]
         self.assert_serves(served)
 
+    def test_both_ranks_stats_come_while_a_request_is_held(self, served, tmp_path):
+        ask(served.server)
+        with holding_a_request(served.server, tmp_path / "held"):
+            ranks = served.server.client.stats()
+        assert [(rank.rank, rank.last_request.steps) for rank in ranks] == [(0, 3), (1, 3)]
+        assert served.server.log.read_text().count("ChunkFlow is ready") == 1
+
     @only_on("1.0.1")
     def test_a_cancel_keeps_the_residents_and_publishes_nothing(self, served):
         server, http = served.server, served.server.client.http
@@ -102,6 +116,7 @@ class TestShardedUlysses:
             time.sleep(0.05)
         assert http.delete(f"/v1/videos/{job['id']}").is_success
         served.mark.unlink()
+        assert http.get("/v1/list_loras").is_success  # It waits for the request to stop.
         for old, new in zip(before, server.client.stats(), strict=True):
             assert new.idle_bytes == old.idle_bytes > old.fixed_bytes
             assert new.last_request == old.last_request
@@ -144,6 +159,9 @@ def test_control_calls_reach_both_replicas(tiny_model, tmp_path, pytestconfig):
             return file
 
         base = ask_both()
+        with holding_a_request(server, tmp_path / "held"):  # The other replica is idle.
+            ranks = server.client.stats()
+        assert [(rank.rank, rank.last_request.steps) for rank in ranks] == [(0, 3), (1, 3)]
         assert not post("/v1/set_lora", lora_nickname="absent", lora_path=f"{path}.absent")
         assert post("/v1/set_lora", lora_nickname="a", lora_path=str(path), merge_mode="merge")
         merged = ask_both()

@@ -72,7 +72,7 @@ def test_offline_generation_gives_the_same_image(tiny_model, tmp_path):
     ]
     (tmp_path / "api.py").write_text(PYTHON_API)
     logs = [run.communicate(timeout=900)[0] for run in [start(c, tmp_path) for c in commands]]
-    assert ["ChunkFlow keeps" in log for log in logs] == [False, True, True], logs
+    assert ["ChunkFlow is ready" in log for log in logs] == [False, True, True], logs
     images = [(tmp_path / f"{name}.png").read_bytes() for name in ("resident", "command", "api")]
     assert images[0] == images[1] == images[2]
 

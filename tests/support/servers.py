@@ -126,6 +126,35 @@ def delete_while_denoising(server, steps):
     assert http.delete(f"/v1/videos/{job}").is_success
 
 
+@contextmanager
+def holding_a_request(server, mark, queued=0):
+    """Under the fault `held_prompt`, with more jobs behind it. All are done when it ends."""
+    http, body = server.client.http, {"size": "64x64", "num_frames": 5, "num_inference_steps": 1}
+
+    def status(job):
+        found = http.get(f"/v1/videos/{job}").json()["status"]
+        assert found != "failed"
+        return found
+
+    def post(prompt):
+        return http.post("/v1/videos", json={**body, "prompt": prompt}).json()["id"]
+
+    jobs = [post(f"hold {mark}")]
+    while not mark.exists():
+        assert status(jobs[0]) != "completed"
+        time.sleep(0.05)
+    jobs += [post("a") for _ in range(queued)]
+    # So that a call which waits for the held request fails, and does not hang.
+    timeout, http.timeout = http.timeout, 60
+    try:
+        yield
+    finally:
+        http.timeout = timeout
+        mark.unlink()
+        while any(status(job) != "completed" for job in jobs):
+            time.sleep(0.05)
+
+
 def outputs_alone(flags, variables, requests, logs):
     """The same from one server that is then stopped, since idle ranks spin."""
     with running({"alone": (flags, variables)}, logs) as servers:

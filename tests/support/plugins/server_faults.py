@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import signal
+import time
+from pathlib import Path
 
 from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType, plugin_hook
 
@@ -19,6 +21,23 @@ def failing_prompt():
         batch = get_forward_context().forward_batch
         if batch.prompt == ("fail second" if batch.is_cfg_negative else "fail first"):
             raise RuntimeError("injected fault")
+
+
+def held_prompt():
+    """The prompt `hold PATH` makes that file inside a block, and stays there until it is gone."""
+
+    @plugin_hook(RUNTIME + "models.dits.wanvideo.WanTransformerBlock.forward", HookType.BEFORE)
+    def hold(*_, **__):
+        import torch
+        from sglang.multimodal_gen.runtime.managers.forward_context import get_forward_context
+
+        batch = get_forward_context().forward_batch
+        word, _, path = batch.prompt.partition(" ")
+        if word == "hold" and not torch.distributed.get_rank() and not batch.extra.get("held"):
+            batch.extra["held"] = True
+            Path(path).touch()
+            while Path(path).exists():
+                time.sleep(0.05)
 
 
 def dying_rank():
