@@ -12,7 +12,7 @@ from sglang_chunkflow.integration import versions
 from sglang_chunkflow.integration.measure import Meter
 from sglang_chunkflow.integration.plugin import Original
 from sglang_chunkflow.integration.recovery import collect_garbage
-from sglang_chunkflow.integration.stats import publish
+from sglang_chunkflow.integration.stats import count_requests, publish
 from sglang_chunkflow.integration.weight_sizes import is_dit, stock_loaded_bytes
 from sglang_chunkflow.integration.worker import current_worker
 from sglang_chunkflow.runtime.request import RequestSize
@@ -52,7 +52,7 @@ def run_request(original: Original, gpu_worker: Any, request: Any, **kwargs: Any
         _stop_request(streamer, output, failure)
     else:
         breakdown = streamer.end_request()
-    publish(worker, gpu_worker, None if is_warm_up else breakdown, len(requests))
+    publish(worker, gpu_worker, None if is_warm_up else breakdown, count_requests(requests))
     return output
 
 

@@ -72,6 +72,7 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         worker = current_worker()
         assert worker is not None
         self._streamer = streamer = worker.start_streaming()
+        self._steps = worker.steps
         self._compiled = compiling.is_on(worker.server_args)
         if self._compiled:
             compiling.gate_graphs(self.device.type)
@@ -173,9 +174,12 @@ class ChunkFlowManager(stock.LayerwiseOffloadManager):
         pass
 
     def release_after_use(self, *, keep_resident: bool = False) -> None:
+        if not self._streamer.may_alternate:
+            self._steps.before_release()
         self._streamer.release(self._hooks.model)
 
     def release_all(self) -> None:
+        self._steps.before_release()
         self._streamer.free_device()
 
     @property

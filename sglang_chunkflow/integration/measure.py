@@ -74,17 +74,21 @@ class Meter:
             self._in_collective = False
             self._collectives[step].append((start, self._device.timestamp()))
 
-    def read(self) -> Measurement:
+    def read_times(self) -> Measurement:
+        """Without the link's speed and the latents' hash, which are slow to read."""
         elapsed, steps = self._device.elapsed_ms, self.timer.steps
         # From end to end, so that time between two steps is not lost.
         marks = [step.start for step in steps[:1]] + [step.end for step in steps]
-        result = Measurement(
+        return Measurement(
             step_ms=list(map(elapsed, marks, marks[1:])),
             collective_ms=[sum(elapsed(*span) for span in self._collectives[s]) for s in steps],
             denoise_ms=sum(elapsed(*stage) for stage in self._stages),
             denoise_peak_bytes=self._denoise_peak,
             request_peak_bytes=self._request_peak,
         )
+
+    def read(self) -> Measurement:
+        result = self.read_times()
         if self._device.torch_device.type != "cpu":
             # Each time, because other users of the host move it by several percent.
             result.link_bytes_per_s = link_bandwidth(self._device)

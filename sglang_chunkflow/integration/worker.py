@@ -17,6 +17,7 @@ from sglang_chunkflow.integration import siblings
 from sglang_chunkflow.integration.activation import Activation
 from sglang_chunkflow.integration.measure import Meter
 from sglang_chunkflow.integration.pinning import PinLimit
+from sglang_chunkflow.integration.step_tracker import StepTracker
 from sglang_chunkflow.runtime.rank_sync import RankProposal
 from sglang_chunkflow.runtime.stall_monitor import StallMonitor
 from sglang_chunkflow.runtime.step_timer import StepTimer
@@ -41,6 +42,7 @@ class Worker:
         self.exchange: ExchangeState | None = None
         # Once it serves, and if its replica has other ranks.
         self.monitor: StallMonitor | None = None
+        self.steps = StepTracker(self._begin_step, self._end_step)
 
     @cached_property
     def device(self) -> Device:
@@ -89,18 +91,6 @@ class Worker:
             )
         return self.streamer
 
-    def begin_step(self) -> None:
-        if self.streamer:
-            self.streamer.begin_step()
-        elif self.meter:
-            self.meter.timer.begin_step()
-
-    def end_step(self) -> None:
-        if self.streamer:
-            self.streamer.end_step()
-        elif self.meter:
-            self.meter.timer.end_step()
-
     @contextmanager
     def collective(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -109,6 +99,18 @@ class Worker:
             if self.streamer:
                 stack.enter_context(self.streamer.pause())
             yield
+
+    def _begin_step(self) -> None:
+        if self.streamer:
+            self.streamer.begin_step()
+        elif self.meter:
+            self.meter.timer.begin_step()
+
+    def _end_step(self) -> None:
+        if self.streamer:
+            self.streamer.end_step()
+        elif self.meter:
+            self.meter.timer.end_step()
 
     def _timer(self) -> StepTimer | None:
         return self.streamer.request.timer if self.streamer else None

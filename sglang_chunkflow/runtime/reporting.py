@@ -46,10 +46,10 @@ class Reporter:
         self._shown_step = [step for step in steps if step.marks is not None][-1]
         return self._breakdown
 
-    def fill(self, stats: RankStats, request: RequestState) -> None:
+    def fill(self, stats: RankStats, request: RequestState, *, timeline: bool) -> None:
         self._fill_memory(stats)
         stream, step = self._fetcher.copy_stream, request.timer.last
-        if self._breakdown and self._shown_step:
+        if timeline and self._breakdown and self._shown_step:
             self._breakdown.timeline = _timeline(stream.device, self._shown_step)
             self._shown_step = None
         stats.active, stats.last_request = True, self._breakdown

@@ -172,9 +172,8 @@ class Streamer:
         finally:
             request.branches, request.lockstep = 1, None
             request.timer.current.branches = branches
-            if (
-                lockstep and lockstep.held is not None
-            ):  # The branch that it was held for has failed.
+            # The branch that it was held for has failed.
+            if lockstep and lockstep.held is not None:
                 self.fetcher.leave(lockstep.held)
 
     @contextmanager
@@ -211,7 +210,7 @@ class Streamer:
         request = self.request
         if request.run is None or request.run.group is not model.group:
             return
-        if request.timer.in_step and len(self.models) > 1:
+        if request.timer.in_step and self.may_alternate:
             request.is_released = True
         else:
             self.end_run()
@@ -254,13 +253,18 @@ class Streamer:
         return self.fetcher.models
 
     @property
+    def may_alternate(self) -> bool:
+        """Whether a DiT that is released may be back within the step."""
+        return len(self.models) > 1
+
+    @property
     def plan(self) -> Plan:
         """The latest run's."""
         assert self.memory.plan is not None, "`prepare` makes the first plan"
         return self.memory.plan
 
-    def report(self, stats: RankStats) -> None:
-        self._reporter.fill(stats, self.request)
+    def report(self, stats: RankStats, *, timeline: bool = True) -> None:
+        self._reporter.fill(stats, self.request, timeline=timeline)
 
     # Runs and their plans
 
