@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +15,6 @@ from sglang_chunkflow.simulator.scenario import (
     MAX_BATCH,
     MAX_FRAMES,
     MAX_GPUS,
-    MAX_SIDE,
     MAX_STEPS,
     USUAL_STEPS,
     Exchange,
@@ -26,9 +24,9 @@ from sglang_chunkflow.tools.plan import text
 from sglang_chunkflow.tools.plan.answer import answer
 from sglang_chunkflow.tools.plan.models import PRESETS, Model, load_model
 from sglang_chunkflow.tools.plan.speeds import parse_speed
+from sglang_chunkflow.tools.text import parse_size
 
 MEASURED = "measure"
-_NAMED_SIZES = {"480p": "832x480", "720p": "1280x720", "1080p": "1920x1080"}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -84,21 +82,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _job(args: argparse.Namespace, model: Model) -> Job:
-    job, side, frames = model.default_job, model.dit.side, args.frames
+    job, frames = model.default_job, args.frames
     if args.size is not None:
-        size = _NAMED_SIZES.get(_word(args.size), _word(args.size))
-        parts = re.split(r"\s*[x*,\N{MULTIPLICATION SIGN}]\s*|\s+", size)
-        if len(parts) not in (2, 3) or not all(p.isdecimal() and len(p) < 10 for p in parts):
-            raise ChunkFlowError(f"--size {args.size!r}: expected 1280x720, 832x480x17 or 720p.")
-        width, height, *more = map(int, parts)
-        if more and frames not in (None, more[0]):
-            raise ChunkFlowError(f"--size has {more[0]} frames and --frames {frames}. Give one.")
-        frames = more[0] if more else frames
-        if not side <= min(width, height) <= max(width, height) <= MAX_SIDE:
-            raise ChunkFlowError(f"--size {args.size!r}: sides go from {side} to {MAX_SIDE}.")
-        job = replace(job, width=width, height=height)
-    if frames is not None and not 1 <= frames <= MAX_FRAMES:
-        raise ChunkFlowError(f"--size {args.size!r}: frames go from 1 to {MAX_FRAMES}.")
+        width, height, in_size = parse_size("--size", args.size, model.dit.side)
+        if in_size and frames not in (None, in_size):
+            raise ChunkFlowError(f"--size has {in_size} frames and --frames {frames}. Give one.")
+        job, frames = replace(job, width=width, height=height), in_size or frames
     if (frames or 1) > 1 and not model.dit.is_video:
         raise ChunkFlowError("This model makes images. Leave out the frames, or use --batch.")
     branches = {None: job.branches, "on": 2, "off": 1}[args.guidance]

@@ -30,6 +30,8 @@ class Thinning:
 
 @dataclass
 class Traffic:
+    """Counts of what one rank's exchanges sent and cached, for the stats."""
+
     # What left this rank, and what would have without V-Major.
     sent_bytes: int = 0
     full_bytes: int = 0
@@ -51,7 +53,10 @@ class _Run:
 
 
 class Exchanger:
-    """`pause` is for the model's stream, and `side_pause` for the one that carries early Vs."""
+    """Runs one rank's all-to-alls around attention.
+
+    `pause` is for the model's stream, and `side_pause` for the one that carries early Vs.
+    """
 
     def __init__(
         self, device: Device, transport: Transport, pause: Pause, side_pause: Pause

@@ -20,7 +20,10 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 @dataclass(frozen=True)
 class Parcel:
-    """`sent` is [receiver, own token, ...], and `received` is [everyone's token, ...]."""
+    """One tensor's buffers in an all-to-all.
+
+    `sent` is [receiver, own token, ...], and `received` is [everyone's token, ...].
+    """
 
     sent: torch.Tensor
     received: torch.Tensor

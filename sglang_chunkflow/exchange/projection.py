@@ -18,10 +18,11 @@ _SHAPES_KEPT = 256
 
 
 class Splitter:
-    """A GEMM library picks its kernel by shape, and kernels may add up in different orders.
+    """Computes V apart from a fused projection, where that changes no bit.
 
-    So each shape is computed both ways when it is first seen, and stays fused if a bit differs.
-    Ranks need not agree, as their collectives are the same either way.
+    A GEMM library picks its kernel by shape, and kernels may add up in different orders. So each
+    shape is computed both ways when it is first seen, and stays fused if a bit differs. Ranks need
+    not agree, as their collectives are the same either way.
     """
 
     def __init__(self, linear: Linear) -> None:

@@ -20,6 +20,8 @@ Gather = Callable[[Any], list[Any]]
 
 @dataclass(frozen=True)
 class GpuLocation:
+    """The host and the PCI address of a rank's GPU."""
+
     host: str
     bus_id: str | None
 

@@ -21,7 +21,10 @@ _Pair = tuple[int, int]
 
 
 class Transport:
-    """`rank` and `groups` count within `process_group`. Without `groups` it is flat."""
+    """An all-to-all among ranks, flat or in two phases.
+
+    `rank` and `groups` count within `process_group`. Without `groups` it is flat.
+    """
 
     def __init__(
         self,

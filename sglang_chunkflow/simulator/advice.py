@@ -32,7 +32,7 @@ _SHARES = [eighths / 8 for eighths in range(9)]
 
 @dataclass(frozen=True)
 class Advice:
-    """What follows `best` describes it."""
+    """Every way to serve a request, and the best. The fields after `best` describe that one."""
 
     asked: Job
     options: list[Option]

@@ -16,6 +16,8 @@ PACKED_SHARE = 0.701
 
 @dataclass(frozen=True)
 class Dit:
+    """The dimensions of a diffusion transformer, which set its compute and its bytes."""
+
     family: Family
     heads: int
     head_width: int

@@ -18,6 +18,8 @@ _BESIDE_GATHER, _APART = (0.5, 0.5), (1.0, 1.0)
 
 
 class Copy(NamedTuple):
+    """One transfer within a block's fetch, and the time that it takes."""
+
     # Counts fetches since the first step.
     fetch: int
     nbytes: int
@@ -32,7 +34,10 @@ def copy_s_per_byte(hardware: Hardware, chunk_bytes: int | None) -> float:
 
 
 class SimulatedCopyStream:
-    """The compute stream owns the clock, and tells the link what happens as time passes."""
+    """The copies on the host link over time.
+
+    The compute stream owns the clock, and tells this one what happens as time passes.
+    """
 
     def __init__(
         self, copies: Iterator[Copy], plan: Plan, hardware: Hardware, chunk_bytes: int | None

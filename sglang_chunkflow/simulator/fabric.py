@@ -12,6 +12,8 @@ LATENCY_S, MESSAGE_S, NETWORK_SHARE = 20e-6, 5e-6, 0.8
 
 
 class Transfer(NamedTuple):
+    """The time of one move between GPUs, and whether it competes with fetches."""
+
     seconds: float
     # A GPU reaches its network adapter over PCIe too.
     on_host_link: bool
@@ -19,7 +21,10 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Fabric:
-    """A group is `ranks` consecutive ranks, as SGLang numbers them. Rates are for each GPU."""
+    """The links between the GPUs, within a host and across hosts.
+
+    A group is `ranks` consecutive ranks, as SGLang numbers them. Rates are for each GPU.
+    """
 
     hardware: Hardware
     gpus: int

@@ -61,6 +61,8 @@ class Hardware:
 
 
 class Card(NamedTuple):
+    """A GPU's data sheet, and the shares of its peak that kernels reach."""
+
     # Matches the name that the driver reports, and what people call it, without spaces or dashes.
     pattern: str
     memory_gb: int

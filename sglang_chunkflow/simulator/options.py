@@ -12,6 +12,8 @@ from sglang_chunkflow.simulator.step import without_offload
 
 @dataclass(frozen=True)
 class Option:
+    """One way to use the GPUs, with the residency that would be chosen for it."""
+
     predictor: Predictor
     chosen: Point
     # Those that it takes beyond what the user gave.

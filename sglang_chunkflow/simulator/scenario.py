@@ -23,6 +23,8 @@ USUAL_STEPS, MAX_STEPS = 50, 1000
 
 @dataclass(frozen=True)
 class Job:
+    """A request, as far as it sets the work of a step."""
+
     width: int
     height: int
     frames: int = 1
@@ -141,6 +143,8 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Scenario:
+    """A request to a model on some hardware, with the work split in one way."""
+
     dit: Dit
     job: Job
     hardware: Hardware

@@ -16,6 +16,8 @@ _STEPS = 3
 
 @dataclass(frozen=True)
 class Policy:
+    """How a step's fetches are scheduled around its compute and collectives."""
+
     lockstep: bool = False
     yielding: bool = False
     chunk_bytes: int | None = None
@@ -48,6 +50,8 @@ class Step:
 
 
 class _Fetch(NamedTuple):
+    """What bringing one block to the device costs."""
+
     # Each copy's bytes, and its seconds on the host link, among the peers, and to be unpacked.
     copies: list[tuple[int, float, float, float]]
     residents_unpack_s: float

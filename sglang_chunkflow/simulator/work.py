@@ -39,6 +39,8 @@ class Phase(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One block's forward pass: its phases, and its time on the device and the host."""
+
     phases: tuple[Phase, ...]
     compute_s: float
     host_s: float

@@ -1,1 +1,1 @@
-"""Built-in models, and real servers run against each other."""
+"""What the `chunkflow` commands run on. A server never imports it."""

@@ -13,10 +13,10 @@ import msgspec
 
 from sglang_chunkflow.errors import ChunkFlowError, says_out_of_memory
 from sglang_chunkflow.stats import STATS_ROUTE, RankStats
+from sglang_chunkflow.tools.text import parse_size
 
 HOST = "127.0.0.1"
 DEFAULT_VIDEO_FRAMES = 17
-MAX_SIDE, MAX_FRAMES = 8192, 1000
 # A job is polled often enough to time it within 20 ms or 0.5%.
 _POLL_S, _POLL_SHARE = 0.02, 0.005
 _CAUSE = re.compile(r"(?:Error executing [^:\n]*|OutOfMemoryError): ([^\x1b\n]+)")
@@ -32,27 +32,15 @@ class ServerError(Exception):
 
 @dataclass(frozen=True)
 class Shape:
+    """An output's size in pixels, and in frames for a video."""
+
     width: int
     height: int
     frames: int | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Shape":
-        parts = re.split(r"\s*[x*,\N{MULTIPLICATION SIGN}]\s*", text.strip().lower())
-        if len(parts) not in (2, 3) or not all(part.isdecimal() for part in parts):
-            raise ChunkFlowError(
-                f"--request {text!r}: expected WIDTHxHEIGHT or WIDTHxHEIGHTxFRAMES, "
-                "such as 832x480x17."
-            )
-        numbers = [int(part) for part in parts]
-        if not all(
-            0 < n <= most
-            for n, most in zip(numbers, (MAX_SIDE, MAX_SIDE, MAX_FRAMES), strict=False)
-        ):
-            raise ChunkFlowError(
-                f"--request {text!r}: sides go from 1 to {MAX_SIDE}, frames from 1 to {MAX_FRAMES}."
-            )
-        return cls(*numbers)
+        return cls(*parse_size("--request", text))
 
     def __str__(self) -> str:
         return "x".join(str(n) for n in (self.width, self.height, self.frames) if n)
@@ -60,6 +48,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Request:
+    """One image or video to ask a server for."""
+
     shape: Shape
     steps: int
     seed: int = 0

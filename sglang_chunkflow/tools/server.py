@@ -60,7 +60,10 @@ def _api_key(flags: Sequence[str]) -> str | None:
 
 
 class Server:
-    """Starts at once. Use it as a context manager, from a thread that outlives it."""
+    """A `sglang serve` process and its client.
+
+    It starts at once. Use it as a context manager, from a thread that outlives it.
+    """
 
     def __init__(
         self, flags: Sequence[str], log: Path, environment: Mapping[str, str] | None = None

@@ -16,17 +16,18 @@ from sglang_chunkflow.cli.main import main
 from sglang_chunkflow.device import discovery
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.settings import Settings
+from sglang_chunkflow.simulator.configs import WAN
 from sglang_chunkflow.simulator.hardware import CARDS, find_card
 from sglang_chunkflow.simulator.hints import hints
 from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
 from sglang_chunkflow.tools.plan import machine
-from sglang_chunkflow.tools.plan.models import PRESETS, preset
+from sglang_chunkflow.tools.plan.models import preset, preset_config
 from sglang_chunkflow.tools.plan.speeds import parse_speed
 from sglang_chunkflow.units import GIB
 
 MANUAL = (ROOT / "docs/plan.md").read_text()
 ULYSSES = "--num-gpus 2 --ulysses-degree 2 --chunkflow"
-WAN_CONFIG = {"_class_name": PRESETS["wan-5b"][1], **PRESETS["wan-5b"][2]}
+WAN_CONFIG = {"_class_name": WAN, **preset_config("wan-5b")}
 
 
 @pytest.fixture
@@ -240,7 +241,7 @@ def test_warnings(plan, line, warning):
         ("flux --gpu h100", "Choose from h100-pcie, h100-sxm."),
         ("flux --gpu measure", "no GPU to measure"),
         ("flux --frames 5", "makes images"),
-        ("flux --size big", "expected 1280x720"),
+        ("flux --size big", "such as 1280x720"),
         ("flux --size 9000x512", "sides go from 16 to 8192"),
         ("wan-5b --size 832x480x0", "frames go from 1"),
         ("wan-5b --size 832x480x5 --frames 9", "Give one"),
@@ -368,7 +369,7 @@ def test_start_up_survives_whatever_it_serves(
     rank.activation = SimpleNamespace(exchange=None)
     rank._collectives_cross_host_link = lambda: True
     dit = type(change.get("dit", WAN_CONFIG["_class_name"]), (torch.nn.Module,), {})()
-    dit.hf_config = PRESETS["wan-14b"][2]
+    dit.hf_config = preset_config("wan-14b")
     worker = SimpleNamespace(pipeline=SimpleNamespace(modules={"transformer": dit}))
     monkeypatch.setattr(server_hints.readiness, "rough_link_bytes_per_s", lambda _: 25e9)
     with caplog.at_level(logging.INFO, server_hints.logger.name):

@@ -82,7 +82,9 @@ def test_newer_format_is_refused(tmp_path):
         load_report(path)
 
 
-@pytest.mark.parametrize("typed", ["832x480x17", "832 X 480 X 17", "832*480*17", " 832,480,17 "])
+@pytest.mark.parametrize(
+    "typed", ["832x480x17", "832 X 480 X 17", "832*480*17", " 832,480,17 ", "832 480 17"]
+)
 def test_shape_as_typed(typed):
     assert Shape.parse(typed) == Shape(832, 480, 17)
 

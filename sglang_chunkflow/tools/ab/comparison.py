@@ -36,6 +36,8 @@ REPEATABLE = {
 
 @dataclass(frozen=True)
 class Trial:
+    """What one comparison runs: a model, the servers' flags, and the requests to time."""
+
     subject: Subject
     # For every arm.
     server_flags: Sequence[str]

@@ -13,6 +13,8 @@ _INTERRUPTED = Failure("the comparison was interrupted", out_of_memory=False)
 
 @dataclass(frozen=True)
 class Spread:
+    """The median and range of some measurements."""
+
     median: float
     low: float
     high: float

@@ -30,12 +30,16 @@ class Sample:
 
 @dataclass
 class Failure:
+    """Why a server did not start, or a request got no answer."""
+
     message: str
     out_of_memory: bool
 
 
 @dataclass
 class Case:
+    """One arm's timed repeats of one request."""
+
     request: Request
     samples: list[Sample] = field(default_factory=list)
     failure: Failure | None = None
@@ -45,6 +49,8 @@ class Case:
 
 @dataclass
 class Arm:
+    """One way to serve the model, and what was measured on it."""
+
     kind: Kind
     name: str
     flags: list[str]
@@ -61,6 +67,8 @@ class Arm:
 
 @dataclass(kw_only=True)
 class Report:
+    """A whole comparison: what it ran on, and every arm's raw samples."""
+
     format: str = FORMAT
     version: int = VERSION
     created: str

@@ -9,6 +9,8 @@ from sglang_chunkflow.stats import BlockList, RankStats
 
 @dataclass(frozen=True)
 class StockSettings:
+    """One choice of prefetch depth and residents for SGLang's own layerwise offload."""
+
     prefetch: int
     # As SGLang reads it: below 1 a share of each list, from 1 up a count in each list.
     resident: float

@@ -20,6 +20,8 @@ _COMPUTE_BOUND = Shape(1280, 704, 61)
 
 @dataclass(frozen=True)
 class Subject:
+    """The model under comparison: the flags that serve it, and its default requests."""
+
     name: str
     flags: tuple[str, ...]
     random_weights: bool = False

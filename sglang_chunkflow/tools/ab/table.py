@@ -1,10 +1,9 @@
 """A report as text. The tables are valid Markdown."""
 
-from collections.abc import Sequence
-
 from sglang_chunkflow.stats import RankStats
 from sglang_chunkflow.tools.ab.figures import CaseResult, Figures, Spread, case_results
 from sglang_chunkflow.tools.ab.report import Arm, Failure, Report
+from sglang_chunkflow.tools.text import grid, printable
 from sglang_chunkflow.units import GIB, format_size
 
 HEADER = (
@@ -22,19 +21,8 @@ MATCHES = {True: "identical", False: "DIFFERS", None: "unchecked"}
 CPU_NOTE = "This ran on the CPU: outputs are checked, but timings mean nothing there."
 
 
-def grid(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-
-
 def spread(value: Spread, digits: int) -> str:
     return f"{value.median:.{digits}f} ({value.low:.{digits}f}-{value.high:.{digits}f})"
-
-
-def printable(text: str) -> str:
-    """A path or a server's message must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def row(result: CaseResult, figures: Figures) -> list[str]:

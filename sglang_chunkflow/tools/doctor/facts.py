@@ -9,6 +9,8 @@ from sglang_chunkflow.integration.inspection import Hooks
 
 @dataclass(frozen=True)
 class Software:
+    """The installed versions and programs that serving depends on."""
+
     python: str
     # `None` for a package that is not installed.
     packages: dict[str, str | None]
@@ -18,6 +20,8 @@ class Software:
 
 @dataclass(frozen=True)
 class Memory:
+    """The host's memory, and this process's limits on it."""
+
     total_bytes: int | None
     # The lesser of what the host and the cgroup have left.
     available_bytes: int | None
@@ -31,6 +35,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class NumaNode:
+    """A group of the host's CPUs that share local memory."""
+
     node: int
     # Those that this process may run on.
     cpus: tuple[int, ...]
@@ -38,6 +44,8 @@ class NumaNode:
 
 @dataclass(frozen=True)
 class Gpu:
+    """One card, its place in the host, and its measured copy speeds."""
+
     index: int
     name: str
     memory_bytes: int
@@ -58,6 +66,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Pair:
+    """How two GPUs reach each other."""
+
     first: int
     second: int
     peer_access: bool
@@ -66,6 +76,8 @@ class Pair:
 
 @dataclass(frozen=True)
 class PinTrial:
+    """One attempt to pin host memory: how much it got, and how long that took."""
+
     asked_bytes: int
     pinned_bytes: int
     seconds: float
@@ -73,6 +85,8 @@ class PinTrial:
 
 @dataclass(frozen=True)
 class GpuSurvey:
+    """What the probe of the driver and the GPUs found."""
+
     # `None` for a build of torch without CUDA.
     torch_cuda: str | None
     driver: str | None
@@ -87,6 +101,8 @@ class GpuSurvey:
 
 @dataclass(frozen=True)
 class Facts:
+    """All that `chunkflow doctor` read from this host, before it is judged."""
+
     software: Software
     memory: Memory
     numa_nodes: tuple[NumaNode, ...] | None
@@ -106,7 +122,10 @@ Level = Literal["problem", "limit", "unchecked", "ok"]
 
 @dataclass(frozen=True)
 class Finding:
-    """A `problem` stops ChunkFlow from serving. A `limit` slows it, or bounds the model's size."""
+    """One check's verdict.
+
+    A `problem` stops ChunkFlow from serving. A `limit` slows it, or bounds the model's size.
+    """
 
     check: str
     level: Level

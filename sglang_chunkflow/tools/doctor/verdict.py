@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from sglang_chunkflow.tools.ab.table import grid, printable
 from sglang_chunkflow.tools.doctor import judge_links, judge_memory, judge_software
 from sglang_chunkflow.tools.doctor.facts import Facts, Finding, Gpu
+from sglang_chunkflow.tools.text import grid, printable
 from sglang_chunkflow.units import GIB
 
 FORMAT, VERSION = "chunkflow-doctor", 1

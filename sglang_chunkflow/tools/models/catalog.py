@@ -1,4 +1,4 @@
-"""The built-in models' names and headline sizes. Importing this loads no torch."""
+"""The built-in models' names and shapes, for writing and for planning. It loads no torch."""
 
 from dataclasses import dataclass
 
@@ -6,15 +6,26 @@ from sglang_chunkflow.errors import ChunkFlowError
 
 # Deeper than any real model, yet a mistyped count is refused instead of built for hours.
 MAX_BLOCKS = 256
+# Tiny models keep it too, as SGLang's fused kernels need it.
+HEAD_WIDTH = 128
 
 
 @dataclass(frozen=True)
 class BuiltInModel:
+    """A real model's shape, or a tiny one's, that can be written with random weights."""
+
     name: str
     family: str
     model_id: str  # for SGLang's --model-id
     block_lists: tuple[int, ...]  # FLUX and HunyuanVideo: double-stream, then single-stream
     block_bytes: int  # approximate mean, in BF16
+    heads: int
+    ffn: int | None = None  # Wan's; the other families derive theirs from the width
+    latent_channels: int = 16
+
+    @property
+    def width(self) -> int:
+        return self.heads * HEAD_WIDTH
 
     @property
     def blocks(self) -> int:
@@ -47,16 +58,20 @@ class BuiltInModel:
 MODELS: dict[str, BuiltInModel] = {
     model.name: model
     for model in (
-        BuiltInModel("wan-tiny", "wan", "Wan2.1-T2V-1.3B-Diffusers", (4,), 6_320_000),
-        BuiltInModel("flux-tiny", "flux", "FLUX.1-dev", (4, 4), 13_400_000),
-        BuiltInModel("hunyuan-tiny", "hunyuan", "HunyuanVideo", (4, 4), 13_400_000),
-        BuiltInModel("qwen-image-tiny", "qwen-image", "Qwen-Image", (4,), 18_900_000),
-        BuiltInModel("z-image-tiny", "z-image", "Z-Image", (4,), 15_740_000),
-        BuiltInModel("wan-5b", "wan", "Wan2.2-TI2V-5B-Diffusers", (30,), 327_000_000),
-        BuiltInModel("wan-14b", "wan", "Wan2.1-T2V-14B-Diffusers", (40,), 703_000_000),
-        BuiltInModel("flux-dev", "flux", "FLUX.1-dev", (19, 38), 415_000_000),
-        BuiltInModel("hunyuan-video", "hunyuan", "HunyuanVideo", (20, 40), 415_000_000),
-        BuiltInModel("qwen-image-20b", "qwen-image", "Qwen-Image", (60,), 680_000_000),
+        # Ulysses can split four heads over two or four ranks.
+        BuiltInModel("wan-tiny", "wan", "Wan2.1-T2V-1.3B-Diffusers", (4,), 6_320_000, 4, 1024),
+        BuiltInModel("flux-tiny", "flux", "FLUX.1-dev", (4, 4), 13_400_000, 4),
+        BuiltInModel("hunyuan-tiny", "hunyuan", "HunyuanVideo", (4, 4), 13_400_000, 4),
+        BuiltInModel("qwen-image-tiny", "qwen-image", "Qwen-Image", (4,), 18_900_000, 4),
+        # Its FFN is 8/3 as wide as the model, and SGLang's CUDA activation needs a multiple of 16.
+        BuiltInModel("z-image-tiny", "z-image", "Z-Image", (4,), 15_740_000, 6),
+        BuiltInModel(
+            "wan-5b", "wan", "Wan2.2-TI2V-5B-Diffusers", (30,), 327_000_000, 24, 14336, 48
+        ),
+        BuiltInModel("wan-14b", "wan", "Wan2.1-T2V-14B-Diffusers", (40,), 703_000_000, 40, 13824),
+        BuiltInModel("flux-dev", "flux", "FLUX.1-dev", (19, 38), 415_000_000, 24),
+        BuiltInModel("hunyuan-video", "hunyuan", "HunyuanVideo", (20, 40), 415_000_000, 24),
+        BuiltInModel("qwen-image-20b", "qwen-image", "Qwen-Image", (60,), 680_000_000, 24),
     )
 }
 

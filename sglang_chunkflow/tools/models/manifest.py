@@ -13,6 +13,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Manifest:
+    """The record in a written model's folder of how it was made."""
+
     name: str
     model_id: str
     blocks: int

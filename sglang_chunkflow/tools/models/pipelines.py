@@ -7,25 +7,15 @@ import diffusers
 import torch
 
 from sglang_chunkflow.tools.models import encoders, vaes
-from sglang_chunkflow.tools.models.catalog import BuiltInModel
+from sglang_chunkflow.tools.models.catalog import HEAD_WIDTH, BuiltInModel
 
-# Tiny models keep the real head size, which SGLang's fused kernels need, and have four
-# heads so that Ulysses can split them over two or four ranks.
-_HEAD_DIM = 128
-_TINY_HEADS = 4
 _TINY_TEXT_WIDTH = 64
-# Its FFN is 8/3 as wide as the model, and SGLang's CUDA activation needs a multiple of 16.
-_Z_IMAGE_HEADS = 6
-
-_WAN_HEADS_AND_FFN = {
-    "wan-tiny": (_TINY_HEADS, 1024),
-    "wan-5b": (24, 14336),
-    "wan-14b": (40, 13824),
-}
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A diffusers pipeline's components, with shapes but no weights."""
+
     class_name: str
     components: dict[str, Any]
     options: dict[str, Any] = field(default_factory=dict)  # more keys for model_index.json
@@ -57,19 +47,18 @@ def _text_widths(model: BuiltInModel) -> tuple[int, int]:
 
 
 def _wan(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
-    heads, ffn = _WAN_HEADS_AND_FFN[model.name]
     text, _ = _text_widths(model)
     is_wan22 = model.name == "wan-5b"
-    vae: Any = vaes.wan22(small) if is_wan22 else vaes.wan21(small)
+    vae = vaes.wan22(small) if is_wan22 else vaes.wan21(small)
     components = {
         "transformer": diffusers.WanTransformer3DModel(
             num_layers=depths[0],
-            num_attention_heads=heads,
-            attention_head_dim=_HEAD_DIM,
-            ffn_dim=ffn,
+            num_attention_heads=model.heads,
+            attention_head_dim=HEAD_WIDTH,
+            ffn_dim=model.ffn,
             text_dim=text,
-            in_channels=vae.config.z_dim,
-            out_channels=vae.config.z_dim,
+            in_channels=model.latent_channels,
+            out_channels=model.latent_channels,
         ),
         "vae": vae,
         "text_encoder": encoders.umt5(text, small),
@@ -127,12 +116,12 @@ def _hunyuan(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipel
 
 
 def _qwen_image(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
-    heads, text = (_TINY_HEADS, _TINY_TEXT_WIDTH) if model.is_tiny else (24, 3584)
+    text = _TINY_TEXT_WIDTH if model.is_tiny else 3584
     components = {
         "transformer": diffusers.QwenImageTransformer2DModel(
             num_layers=depths[0],
-            num_attention_heads=heads,
-            attention_head_dim=_HEAD_DIM,
+            num_attention_heads=model.heads,
+            attention_head_dim=HEAD_WIDTH,
             joint_attention_dim=text,
         ),
         "vae": vaes.qwen_image(small),
@@ -143,16 +132,16 @@ def _qwen_image(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pi
     return Pipeline("QwenImagePipeline", components)
 
 
-def _z_image(_: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
+def _z_image(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
     tokenizer = encoders.byte_tokenizer(512)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     components = {
         "transformer": diffusers.ZImageTransformer2DModel(
             n_layers=depths[0],
             n_refiner_layers=1,
-            dim=_Z_IMAGE_HEADS * _HEAD_DIM,
-            n_heads=_Z_IMAGE_HEADS,
-            n_kv_heads=_Z_IMAGE_HEADS,
+            dim=model.width,
+            n_heads=model.heads,
+            n_kv_heads=model.heads,
             cap_feat_dim=_TINY_TEXT_WIDTH,
         ),
         "vae": vaes.flux(small),
@@ -162,7 +151,7 @@ def _z_image(_: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
     }
     # SGLang has other names for these two, and would take the published model's values.
     components["transformer"].register_to_config(
-        num_layers=depths[0], num_attention_heads=_Z_IMAGE_HEADS
+        num_layers=depths[0], num_attention_heads=model.heads
     )
     return Pipeline("ZImagePipeline", components)
 
@@ -171,8 +160,8 @@ def _two_streams(model: BuiltInModel, depths: tuple[int, ...]) -> dict[str, Any]
     return {
         "num_layers": depths[0],
         "num_single_layers": depths[1],
-        "num_attention_heads": _TINY_HEADS if model.is_tiny else 24,
-        "attention_head_dim": _HEAD_DIM,
+        "num_attention_heads": model.heads,
+        "attention_head_dim": HEAD_WIDTH,
         "guidance_embeds": True,
     }
 

@@ -24,6 +24,8 @@ _MAX_THREADS = 32
 
 @dataclass(frozen=True)
 class Shard:
+    """One safetensors file of a component, and the weights that go in it."""
+
     file: str
     weights: tuple[Weight, ...]
 

@@ -22,6 +22,8 @@ _PIECE = 1 << 20
 
 @dataclass(frozen=True)
 class Weight:
+    """The name and shape of one BF16 tensor to generate."""
+
     component: str
     name: str
     shape: tuple[int, ...]

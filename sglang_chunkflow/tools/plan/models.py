@@ -6,45 +6,29 @@ from pathlib import Path
 
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.simulator.architecture import Dit
-from sglang_chunkflow.simulator.configs import FLUX, HUNYUAN, WAN, read_config
+from sglang_chunkflow.simulator.configs import FLUX, HUNYUAN, WAN, Config, read_config
 from sglang_chunkflow.simulator.scenario import Job
-from sglang_chunkflow.tools.models.catalog import find_model
+from sglang_chunkflow.tools.models.catalog import HEAD_WIDTH, MODELS, find_model
 from sglang_chunkflow.tools.models.manifest import read_manifest
 from sglang_chunkflow.units import MIB, format_size
 
 MAX_CONFIG_BYTES = MIB
-_HEADS = {"num_attention_heads": 24, "attention_head_dim": 128}
-_JOINT = {**_HEADS, "guidance_embeds": True}
-
-# Each one's id on the Hugging Face Hub, its class and what its config says of its size.
-PRESETS: dict[str, tuple[str, str, dict[str, int]]] = {
-    "wan-5b": (
-        "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
-        WAN,
-        {**_HEADS, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48},
-    ),
-    "wan-14b": (
-        "Wan-AI/Wan2.1-T2V-14B-Diffusers",
-        WAN,
-        {**_HEADS, "num_attention_heads": 40, "num_layers": 40, "ffn_dim": 13824},
-    ),
-    "flux-dev": (
-        "black-forest-labs/FLUX.1-dev",
-        FLUX,
-        {**_JOINT, "num_layers": 19, "num_single_layers": 38},
-    ),
-    "hunyuan-video": (
-        "hunyuanvideo-community/HunyuanVideo",
-        HUNYUAN,
-        {**_JOINT, "num_layers": 20, "num_single_layers": 40},
-    ),
+# The built-in models that can be planned for, each with its owner on the Hugging Face Hub.
+PRESETS = {
+    "wan-5b": "Wan-AI",
+    "wan-14b": "Wan-AI",
+    "flux-dev": "black-forest-labs",
+    "hunyuan-video": "hunyuanvideo-community",
 }
+_CLASSES = {"wan": WAN, "flux": FLUX, "hunyuan": HUNYUAN}
 # For `chunkflow model` these mean the tiny models, which nobody plans for.
 _FAMILIES = {"flux": "flux-dev", "hunyuan": "hunyuan-video"}
 
 
 @dataclass(frozen=True)
 class Model:
+    """The DiT that a plan is for, from a preset or a config file."""
+
     name: str
     dit: Dit
     # What tells SGLang to serve it.
@@ -58,9 +42,23 @@ class Model:
         return Job(1280, 720, 125) if self.dit.is_video else Job(1024, 1024)
 
 
+def preset_config(name: str) -> Config:
+    """What the model's config says of its size."""
+    model = MODELS[name]
+    config = {
+        "num_attention_heads": model.heads,
+        "attention_head_dim": HEAD_WIDTH,
+        "num_layers": model.block_lists[0],
+    }
+    if model.family == "wan":
+        return {**config, "ffn_dim": model.ffn, "in_channels": model.latent_channels}
+    return {**config, "num_single_layers": model.block_lists[1], "guidance_embeds": True}
+
+
 def preset(name: str) -> Model:
-    model_id, class_name, config = PRESETS[name]
-    return Model(name, read_config(class_name, config), ("--model-path", model_id))
+    model = MODELS[name]
+    dit = read_config(_CLASSES[model.family], preset_config(name))
+    return Model(name, dit, ("--model-path", f"{PRESETS[name]}/{model.model_id}"))
 
 
 def load_model(text: str) -> Model:

@@ -1,20 +1,10 @@
 """The answer, for a terminal."""
 
-from collections.abc import Sequence
-
 from sglang_chunkflow.simulator.advice import FREE
 from sglang_chunkflow.simulator.scenario import MAX_BATCH, MAX_FRAMES, Job
 from sglang_chunkflow.tools.plan.answer import Answer
+from sglang_chunkflow.tools.text import columns
 from sglang_chunkflow.units import GIB
-
-
-def _columns(rows: Sequence[Sequence[str]]) -> str:
-    """Words first and last, and numbers between."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        [row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:-1]), row[-1]] for row in rows
-    )
-    return "\n".join("  " + "   ".join(line).rstrip() for line in lines)
 
 
 def _gib(nbytes: int) -> str:
@@ -60,7 +50,7 @@ def _splits(answer: Answer) -> str:
         notes += ["chosen"] * (split["name"] == answer["split"])
         figures = _ms(split["no_offload_ms"]), _ms(chosen["step_ms"]), _gib(chosen["weight_bytes"])
         rows.append([", ".join([split["name"], *uses]), *figures, ", ".join(notes)])
-    return f"Ways to use the GPUs (simulated)\n{_columns(rows)}"
+    return f"Ways to use the GPUs (simulated)\n{columns(rows)}"
 
 
 def _variants(answer: Answer) -> str:
@@ -71,7 +61,7 @@ def _variants(answer: Answer) -> str:
         note = "chosen" if point == answer["chosen"] else "only if asked" * point["sharded"]
         copied = f"{point['wire_bytes'] / 1e9:.1f}"
         rows.append([exchange, shard, *times, copied, _gib(point["weight_bytes"]), note])
-    return f"Sharding and exchanges, with {answer['split']} (simulated)\n{_columns(rows)}"
+    return f"Sharding and exchanges, with {answer['split']} (simulated)\n{columns(rows)}"
 
 
 def _curve(answer: Answer) -> str:
@@ -92,7 +82,7 @@ def _curve(answer: Answer) -> str:
     rows.append(row("Stock offload", "-", answer["stock"]))
     each = f" on each GPU, with {answer['split']}{exchange}" * (answer["hardware"]["gpus"] > 1)
     raw = ", packing off" * (not answer["chosen"]["packed"])
-    return f"Step time against memory{each}{raw} (simulated)\n{_columns(rows)}"
+    return f"Step time against memory{each}{raw} (simulated)\n{columns(rows)}"
 
 
 def _threshold(answer: Answer) -> str:

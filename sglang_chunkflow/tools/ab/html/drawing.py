@@ -12,6 +12,8 @@ _MAX_INTERVALS = 6
 
 @dataclass(frozen=True)
 class Scale:
+    """The range of values that a plot's axis covers."""
+
     low: float
     high: float
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from sglang_chunkflow.tools.ab.table import printable
+from sglang_chunkflow.tools.text import printable
 
 
 class Markup(str):
-    """Already HTML."""
+    """Text that is already HTML, and is not escaped again."""
 
 
 def tag(name: str, classes: str = "", *children: str, **attributes: object) -> Markup:
