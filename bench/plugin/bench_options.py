@@ -19,6 +19,8 @@ _EXCHANGE = "exchange "
 
 @dataclass(frozen=True)
 class Options:
+    """How the plugin is to run one request."""
+
     transport: str = ONE_GPU
     batch: int = 1
     # Decode only a corner of the output.

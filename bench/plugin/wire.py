@@ -31,6 +31,8 @@ def _both_ways(
 
 
 class Wire:
+    """The pinned buffers that stand in for the peer, and the copies to and from them."""
+
     def __init__(self) -> None:
         self._inbox = self._outbox = torch.empty(0, dtype=torch.int32)
         self._sender = torch.cuda.Stream() if torch.cuda.is_available() else None

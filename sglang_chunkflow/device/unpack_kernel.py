@@ -15,7 +15,7 @@ _POSITION_MASK = tl.constexpr(packing.TILE - 1)
 
 
 class Launch(NamedTuple):
-    """The shape of one program. `bench/packing.py --sweep` compares them."""
+    """The shape of one program. `bench/run.py packing --sweep` compares them."""
 
     tiles: int  # With two a warp, each thread moves 16 bytes of every row.
     warps: int

@@ -1,18 +1,18 @@
-"""`bench/auto.py`: its verdicts, the files it refuses, and one real run."""
+"""The benchmark `auto`: its verdicts, the files it refuses, and one real run."""
 
 import json
-import sys
 
+import cases  # noqa: F401 - puts the plugin on the path.
+import hand_set
 import pytest
-from support.servers import BENCH, assert_benchmark_runs
+from cases.auto import command
+from cases.auto.results import FORMAT, VERSION, Choice, Saved, Timed, section
+from harness import DOCS, RESULTS
+from harness.page import END, start_line
+from run import main
+from support.servers import assert_benchmark_runs
 
 from sglang_chunkflow.units import GIB
-
-sys.path.append(str(BENCH))
-
-import auto
-import hand_set
-from residency.results import FORMAT, VERSION, Choice, Saved, Timed, section
 
 
 def verdicts(chosen, cap_bytes=None):
@@ -67,7 +67,7 @@ def test_a_residency_set_by_hand_holds_for_one_request(worker):
 def test_another_file_is_not_overwritten(tmp_path, capsys, text):
     results = tmp_path / "results.json"
     results.write_text(text)
-    assert auto.main(["--tiny", f"--results={results}", f"--page={tmp_path / 'page.md'}"]) == 2
+    assert main(["auto", "--tiny", f"--results={results}", f"--page={tmp_path / 'page.md'}"]) == 2
     assert "Name another file" in capsys.readouterr().err
     assert results.read_text() == text
 
@@ -76,8 +76,8 @@ def test_another_file_is_not_overwritten(tmp_path, capsys, text):
 @pytest.mark.thorough
 def test_a_whole_run_on_real_servers(tmp_path):
     results, page = tmp_path / "auto.json", tmp_path / "page.md"
-    page.write_text("<!-- bench/auto.py writes from here -->\n<!-- to here -->\n")
-    assert_benchmark_runs("auto.py", f"--results={results}", f"--page={page}")
+    page.write_text(f"{start_line('auto')}\n{END}\n")
+    assert_benchmark_runs("auto", f"--results={results}", f"--page={page}")
     saved = json.loads(results.read_text())
     assert saved["identical"] and len(saved["choices"]) == 4
     for choice in saved["choices"]:
@@ -88,5 +88,5 @@ def test_a_whole_run_on_real_servers(tmp_path):
 
 
 def test_the_docs_give_the_saved_figures():
-    saved = auto._read(BENCH / "results/auto.json")
-    assert saved.choices and section(saved) in (BENCH.parent / "docs/benchmarks.md").read_text()
+    saved = command.load(RESULTS / "auto.json")
+    assert saved.choices and section(saved) in (DOCS / "benchmarks.md").read_text()

@@ -1,20 +1,15 @@
 """The exchange's benchmarks: their arithmetic, and a run on a real server."""
 
 import math
-import sys
 
 import numpy as np
 import pytest
-from support import ROOT
+from cases import exchange, exchange_quality
+from cases import exchange_report as report
+from harness import DOCS, results
+from run import main
 
 from sglang_chunkflow.stats import ExchangeStats, GemmSplit
-
-sys.path.append(str(ROOT / "bench"))
-
-import exchange
-import exchange_quality
-import exchange_report as report
-from sweep import versioned
 
 
 def rows(text):
@@ -28,14 +23,14 @@ def test_saved_report_counts_overheads_against_the_gain(tmp_path, capsys):
         report.Sample("GPU", "case", "kernel", "v-first", 98, 15, ours),
     ]
     path = tmp_path / "a"
-    versioned.save(report.Saved(report.FORMAT, report.VERSION, [], samples), path)
-    assert exchange.main([str(path)]) == 0
+    results.save(report.Saved(report.FORMAT, report.VERSION, [], samples), path)
+    assert main(["exchange", str(path)]) == 0
     printed = rows(capsys.readouterr().out)
     assert ["case", "kernel", "v-first", "98.0 (98.0-98.0)", "15.0", "25%", "10%", "60%"] in printed
     assert ["7x8x24", "1%", "0.5"] in printed
 
     path.write_text("{}")
-    assert exchange.main([str(path)]) == 2 and path.read_text() == "{}"
+    assert main(["exchange", str(path)]) == 2 and path.read_text() == "{}"
 
 
 def test_psnr():
@@ -49,7 +44,7 @@ def test_psnr():
 @pytest.mark.thorough
 def test_every_arm_runs_on_every_model(tmp_path):
     path = tmp_path / "a.json"
-    assert exchange.main([str(path), "--tiny", "--repeats", "1"]) == 0
+    assert main(["exchange", str(path), "--tiny", "--repeats", "1"]) == 0
     samples = report.load(path).samples
     assert len(samples) == len(exchange.POINTS) * 2 * len(report.ARMS)
     for sample in (sample for sample in samples if sample.arm != report.STOCK):
@@ -58,7 +53,7 @@ def test_every_arm_runs_on_every_model(tmp_path):
         assert (traffic.sent_bytes < traffic.full_bytes) == ("v-major" in sample.arm)
 
 
-def test_the_docs_give_the_saved_figures():
-    root = ROOT
-    saved = report.load(root / "bench/results/exchange.json")
-    assert report.render(saved) in (root / "docs/exchange.md").read_text()
+def test_the_docs_give_the_saved_figures(capsys):
+    assert main(["exchange-report"]) == 0
+    printed = capsys.readouterr().out
+    assert "v-major" in printed and printed in (DOCS / "exchange.md").read_text()

@@ -1,18 +1,14 @@
-"""`bench/headline.py`: that its arms have equal memory, and that the docs give its figures."""
-
-import sys
+"""The benchmark `headline`: that its arms have equal memory, and that the docs give its figures."""
 
 import pytest
-from support.servers import BENCH, assert_benchmark_runs
+from harness import DOCS, RESULTS
+from run import main
+from support.servers import assert_benchmark_runs
 
 from sglang_chunkflow.tools.ab.figures import case_results
 from sglang_chunkflow.tools.ab.report import load_report
 
-sys.path.append(str(BENCH))
-
-import headline
-
-SAVED = sorted(BENCH.glob("results/headline/*.json"))
+SAVED = sorted(RESULTS.glob("headline/*.json"))
 
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
@@ -22,15 +18,14 @@ def test_chunkflow_had_no_more_memory_than_stock_and_no_offloads_bytes(path):
         assert case.ours.weight_bytes <= max(stock) and case.matches(case.ours)
 
 
-def test_the_docs_give_the_saved_figures(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["headline.py", "--show"])
-    assert headline.main() == 0
-    assert capsys.readouterr().out in (BENCH.parent / "docs/benchmarks.md").read_text()
+def test_the_docs_give_the_saved_figures(capsys):
+    assert main(["headline", "--show"]) == 0
+    assert capsys.readouterr().out in (DOCS / "benchmarks.md").read_text()
 
 
 @pytest.mark.server
 @pytest.mark.thorough
 def test_it_runs_on_a_tiny_model(tmp_path):
-    assert_benchmark_runs("headline.py", "--only=wan-5b", f"--out={tmp_path}")
+    assert_benchmark_runs("headline", "--only=wan-5b", f"--out={tmp_path}")
     (case,) = case_results(load_report(tmp_path / "wan-5b.json"))
     assert case.stock and case.matches(case.ours)

@@ -1,13 +1,18 @@
-"""`bench/predictions.py`, on records that the simulator made up for a card unlike the preset."""
+"""The benchmark `predictions`, on records simulated for a card unlike the preset."""
 
 import random
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from cases.predictions import calibration
+from cases.predictions import command as predictions
+from cases.sweeps import arms, cost, store, suite
+from cases.sweeps.outcome import Results
+from harness.page import END, start_line
+from run import main
 from support import ROOT
 
 from sglang_chunkflow.simulator.hardware import find_card
@@ -16,14 +21,6 @@ from sglang_chunkflow.stats import Measurement, RankStats
 from sglang_chunkflow.tools.ab.figures import Spread
 from sglang_chunkflow.tools.ab.report import Case, Failure, Report, Sample
 from sglang_chunkflow.tools.plan.models import preset
-
-sys.path.append(str(ROOT / "bench"))
-
-import predictions
-import simulated_scaling
-from predicting import cases
-from sweep import arms, cost, marked, store, suite
-from sweep.outcome import Results
 
 GPU = "NVIDIA H100 80GB HBM3"
 TRUTH = replace(
@@ -48,7 +45,10 @@ def record_of(point, noise):
     case = SimpleNamespace(
         point=point, link_bytes_per_s=Spread.of([link]), ours=SimpleNamespace(arm=ours)
     )
-    steps = without_offload(cases.scenario_of(case, TRUTH)), cases.chunkflow_step(case, TRUTH)
+    steps = (
+        without_offload(calibration.scenario_of(case, TRUTH)),
+        calibration.chunkflow_step(case, TRUTH),
+    )
     for arm, step in zip((resident, ours), steps, strict=True):
         measured = Measurement(
             step_ms=[9999, 1e3 * step.seconds * noise.uniform(0.995, 1.005)],
@@ -75,29 +75,31 @@ def slow_down(record, factor):
 
 
 def test_split_leaves_enough_cases_even_without_the_largest():
-    assert set(cases.CALIBRATION) <= {point.name for point in POINTS}
-    quick = [p for p in suite.without_largest(POINTS) if p.name not in cases.CALIBRATION]
+    assert set(calibration.CALIBRATION) <= {point.name for point in POINTS}
+    quick = [p for p in suite.without_largest(POINTS) if p.name not in calibration.CALIBRATION]
     assert len(quick) >= predictions.CASES
     assert {point.family for point in quick} == {"wan", "flux", "hunyuan"}
 
 
 def test_a_case_is_simulated_at_its_own_size(records):
     for case in Results(records).cases.values():
-        scenario = cases.scenario_of(case, TRUTH)
+        scenario = calibration.scenario_of(case, TRUTH)
         assert scenario.tokens * scenario.job.batch == case.point.tokens
         assert len(scenario.dit.kinds) == case.point.blocks
-        assert scenario.split.gpus == (1 if case.point.transport == suite.ONE_GPU else 2)
+        assert scenario.split.gpus == (2 if case.point.emulated else 1)
 
 
 def test_fit_recovers_the_card_and_never_sees_a_held_out_case(records):
     found = predictions.compare(Results(records))
-    assert found.verdict == "met" and len(found.judged) == len(POINTS) - len(cases.CALIBRATION)
+    assert found.verdict == "met" and len(found.judged) == len(POINTS) - len(
+        calibration.CALIBRATION
+    )
     assert max(abs(row.error(row.preset_ms)) for row in found.judged) > predictions.WORST
     rates = found.fits[0][0].hardware(records["wan-5b/832x480x17/one-gpu"].point)
     for name in ("attention_flops_per_s", "launch_s", "fetch_s", "exchange_share"):
         assert getattr(rates, name) == pytest.approx(getattr(TRUTH, name), rel=0.08)
 
-    for name in records.keys() - set(cases.CALIBRATION):
+    for name in records.keys() - set(calibration.CALIBRATION):
         slow_down(records[name], 1.07)
     again = predictions.compare(Results(records))
     assert [row.fitted_ms for row in again.judged] == [row.fitted_ms for row in found.judged]
@@ -111,13 +113,13 @@ def test_render_rewrites_only_its_part_and_reports_a_miss(records, tmp_path):
         store.save(records.values(), group, tmp_path)
     page = Path(shutil.copy(ROOT / "docs/plan.md", tmp_path))
     before = page.read_text()
-    assert predictions.main([f"--results={tmp_path}", f"--page={page}", "--render"]) == 1
+    assert main(["predictions", f"--results={tmp_path}", f"--page={page}", "--render"]) == 1
     text = page.read_text()
     assert (
-        text.partition(marked.start_line("bench/predictions.py"))[0]
-        == before.partition(marked.start_line("bench/predictions.py"))[0]
+        text.partition(start_line("predictions"))[0]
+        == before.partition(start_line("predictions"))[0]
     )
-    assert text.rpartition(marked.END)[2] == before.rpartition(marked.END)[2]
+    assert text.rpartition(END)[2] == before.rpartition(END)[2]
     (row,) = (line for line in text.splitlines() if HELD_OUT in line)
     assert "emulated" in row and -22 < float(row.split("|")[5].strip(" %")) < -18
     assert "**missed**" in text and "`flux/batch-8/one-gpu` (an arm failed)" in text
@@ -131,21 +133,22 @@ def test_one_family_does_not_meet_the_target(records):
 
 def test_published_table_is_what_the_published_results_give(tmp_path):
     page = Path(shutil.copy(ROOT / "docs/plan.md", tmp_path))
-    assert predictions.main([f"--page={page}", "--render"]) != 2
+    assert main(["predictions", f"--page={page}", "--render"]) != 2
     assert page.read_text() == (ROOT / "docs/plan.md").read_text()
 
 
 def test_published_scaling_is_what_the_simulator_gives(tmp_path):
     page = Path(shutil.copy(ROOT / "docs/plan.md", tmp_path))
-    assert simulated_scaling.main([f"--page={page}", "--render"]) == 0
+    assert main(["simulated-scaling", f"--page={page}", "--render"]) == 0
     assert page.read_text() == (ROOT / "docs/plan.md").read_text()
 
 
 def test_bad_input_is_refused(tmp_path, capsys):
     (tmp_path / "page.md").write_text("No marks.")
     assert (
-        predictions.main([f"--results={tmp_path}", f"--page={tmp_path}/page.md", "--render"]) == 2
+        main(["predictions", f"--results={tmp_path}", f"--page={tmp_path}/page.md", "--render"])
+        == 2
     )
-    assert predictions.main([f"--results={tmp_path}/absent"]) == 2
+    assert main(["predictions", f"--results={tmp_path}/absent"]) == 2
     errors = capsys.readouterr().err
     assert "lacks the lines" in errors and "is not a folder" in errors

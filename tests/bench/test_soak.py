@@ -1,21 +1,17 @@
-"""`bench/soak.py`: that it notices each kind of failure, and a short run on real servers."""
+"""The benchmark `soak`: that it notices each kind of failure, and a short run on real servers."""
 
 import json
-import sys
 import threading
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT
+from cases import soak
+from run import main
 
 from sglang_chunkflow.stats import Measurement, RankStats
 from sglang_chunkflow.tools.client import ServerError
 from sglang_chunkflow.tools.models.catalog import MODELS
 from sglang_chunkflow.units import MIB
-
-sys.path.append(str(ROOT / "bench"))
-
-import soak
 
 KINDS = soak.kinds_of(MODELS["flux-tiny"])[:3]
 
@@ -61,7 +57,7 @@ def test_a_hang_is_noticed(monkeypatch):
 def test_a_short_soak_of_qwen_image(tmp_path):
     out = tmp_path / "soak.json"
     flags = ["--model=qwen-image", "--requests=16", "--chunkflow-lockstep=on", f"--out={out}"]
-    status = soak.main(flags)
+    status = main(["soak", *flags])
     report = json.loads(out.read_text())
     assert (status, report["failures"], report["answered"]) == (0, [], 16)
     (stats,) = report["stats"]

@@ -1,24 +1,22 @@
-"""`bench/sweeps.py`: resuming, the page and the targets on stand-in servers, and one real case."""
+"""The benchmark `sweeps`: resuming and the page on stand-in servers, and one real case."""
 
 import json
 import math
 import subprocess
-import sys
 from dataclasses import replace
 
+import msgspec
 import pytest
-from support.servers import BENCH, assert_benchmark_runs
+from cases.sweeps import arms, cost, findings, measure, page, schedule, store, suite
+from cases.sweeps.outcome import Results
+from harness import DOCS, machine
+from harness.points import Point
+from run import main
+from support.servers import assert_benchmark_runs
 
-from sglang_chunkflow.device import discovery
 from sglang_chunkflow.stats import Measurement, RankStats
 from sglang_chunkflow.tools.ab.report import Sample
 from sglang_chunkflow.tools.client import ServerError
-
-sys.path.append(str(BENCH))
-
-import sweeps
-from sweep import arms, cost, measure, page, run, runners, store, suite, targets
-from sweep.outcome import Results
 
 FLUX = "flux/batch-1/one-gpu"
 STEP_MS = {arms.NO_OFFLOAD: 100, arms.DEFAULTS: 150, arms.DIFFUSERS: 360}
@@ -33,20 +31,25 @@ class Host:
         self.started, self.running, self.timed = [], set(), []
 
     def command(self, *arguments):
-        return sweeps.main(
-            [f"--{name}={self.folder}" for name in ("results", "docs")] + [*arguments]
-        )
+        folders = (f"--{name}={self.folder}" for name in ("results", "docs"))
+        return main(["sweeps", *folders, *arguments])
 
     def results(self):
         return Results(store.load([self.folder]))
 
-    def verdict(self, case):
-        return next(v for v in targets.verdicts(self.results()) if v.case == case)
+    def losses(self):
+        return "\n".join(findings.losses(list(self.results().cases.values())))
+
+    def rows(self, name):
+        lines = (self.folder / "sweeps.md").read_text().splitlines()
+        rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+        return [row[1:] for row in rows if row[:1] == [name]]
 
 
 class StandIn:
     def __init__(self, host, spec, log):
         self.host, self.spec, self.log = host, spec, log
+        self.point = suite.SUITE[0]
         log.touch()
         host.started.append(spec)
         host.running.add(self)
@@ -80,6 +83,9 @@ class StandIn:
         )
         return Sample(1, "file", 0, [replace(self.stats(), measured=measured)])
 
+    def host_bytes(self, quick):
+        return 1000
+
     def stop(self):
         self.host.running.remove(self)
 
@@ -92,22 +98,15 @@ def host(tmp_path, monkeypatch):
         folder.mkdir()
         written[folder] = cost.rough_sizes(replace(suite.SUITE[0], model=name, blocks=blocks))
 
-    def time_starts(point, specs, setup, *_):
-        record = measure._new_record(point, setup)
-        stats = RankStats(0, "GPU", block_lists=[arms.BlockList("transformer", 10, 1000)])
-        record.starts = [
-            store.Start("stock", 60, 1400, 1300, stats),
-            store.Start(arms.DEFAULTS, 45, 1330, 1000, stats),
-            store.Start("stock", 40, 1400, 1300, stats),
-        ]
-        return record
+    def start(_, spec, log, alone=False):
+        assert not (alone and host.running)
+        return StandIn(host, spec, log)
 
-    monkeypatch.setattr(discovery, "gpu_memory_bytes", lambda: 1)
-    monkeypatch.setattr(sweeps, "_require", lambda *_: None)
-    monkeypatch.setattr(run, "write_model", write_model)
-    monkeypatch.setattr(run.Sizes, "read", written.get)
-    monkeypatch.setattr(measure, "time_starts", time_starts)
-    monkeypatch.setattr(runners, "start", lambda spec, _, log: StandIn(host, spec, log))
+    monkeypatch.setattr(machine, "require_gpu", lambda *_: None)
+    monkeypatch.setattr(machine, "require_package", lambda *_: None)
+    monkeypatch.setattr(schedule, "write_model", write_model)
+    monkeypatch.setattr(schedule.Sizes, "read", written.get)
+    monkeypatch.setattr(measure.GroupModel, "start", start)
     yield host
     assert not host.running
 
@@ -122,11 +121,10 @@ def test_whole_suite_makes_a_page_that_the_saved_files_alone_repeat(host):
     made = {path: path.read_bytes() for path in host.folder.rglob("*") if path.is_file()}
     assert sum(path.suffix == ".svg" for path in made) == 4
     text = (host.folder / "sweeps.md").read_text()
-    assert "Not measured." not in text and "met so far" not in text.partition("| Case")[2]
-    (row,) = (line for line in text.splitlines() if "| 2,048 " in line and "kernel (emu" in line)
-    assert "150.0 (150.0-150.0)" in row and "2.00x" in row and "+7.1%" in row
-    assert "+20.0%" in text.partition("## diffusers")[2]  # Against its own resident run.
-    assert "80.0 + 20.0 + 50.0" in text
+    assert "Not measured." not in text
+    assert host.rows("`flux/batch-1`") == [["100", "300", "150", "2.00x", "2.00x", "2.00x"]]
+    assert "took 1.2 to 1.2 times its own resident step" in text
+    assert host.results().cases["flux/batch-1/kernel"].stalls(arms.DEFAULTS) == (80, 20, 50)
     assert [spec.name for spec in host.started].count(arms.NO_OFFLOAD) == 6  # One a group.
 
     host.started.clear()
@@ -137,47 +135,58 @@ def test_whole_suite_makes_a_page_that_the_saved_files_alone_repeat(host):
     assert {path: path.read_bytes() for path in made} == made
 
 
-def test_only_cases_above_the_bound_are_explained(host):
-    host.command(f"--only={FLUX}")
-    host.step_ms[arms.DEFAULTS] = 144  # The link takes 140.
-    host.command("--only=flux/batch-4/one-gpu")
-    section = (host.folder / "sweeps.md").read_text().partition("## Above")[2].partition("##")[0]
-    (row,) = (line for line in section.splitlines() if "`flux/" in line)
-    stock_ms = cost.rough_sizes(suite.SUITE[0]).block_bytes / 50e6
-    expected = [f"`{FLUX}`", "measured", "150.0", "140.0", "link", "+7.1%"]
-    assert [cell.strip() for cell in row.split("|")[1:8]] == [
-        *expected,
-        f"{300 / stock_ms - 1:+.1%}",
-    ]
+def test_ties_and_losses_are_counted(host, no_page):
+    for batch, ms in {1: 150, 4: 295, 8: 305, 12: 330}.items():
+        host.step_ms[arms.DEFAULTS] = ms
+        host.command(f"--only=flux/batch-{batch}/one-gpu")
+    text = host.losses()
+    assert "Of 4 cases" in text and "stock in **2** (within 3%) and loses in **1**" in text
+    assert "No offload: 4 of 4; at worst +230.0%, in `flux/batch-12/one-gpu`" in text
+    assert "The paper's method: 1 of 4; at worst +10.0%" in text
+    assert "Packing off: 0 of 1; at worst +1.7%" in text
 
 
 @pytest.mark.parametrize(
-    ("no_offload_ms", "status"), [(139, targets.UNMEASURED), (145, "missed"), (146, "met")]
+    ("no_offload_ms", "expected"),
+    [(100, "1 of 1; at worst +7.1%"), (148, "0 of 1; at worst +1.4%")],
 )
-def test_no_offload_is_the_yardstick_once_it_outlasts_the_link(
-    host, no_page, no_offload_ms, status
-):
-    host.step_ms[arms.NO_OFFLOAD] = no_offload_ms
+def test_the_bound_is_the_longer_of_the_link_and_no_offload(host, no_page, no_offload_ms, expected):
+    host.step_ms[arms.NO_OFFLOAD] = no_offload_ms  # The link takes 140.
     host.command(f"--only={FLUX}")
-    assert host.verdict("Wherever no offload sets the bound").status == status
+    assert f"The bound: {expected}" in host.losses()
 
 
 def test_page_with_cases_missing(host):
     assert host.command("--render") == 0 and not host.started
     assert f"0 of {len(suite.SUITE)} cases" in (host.folder / "sweeps.md").read_text()
-    assert {v.status for v in targets.verdicts(host.results())} == {
-        targets.UNMEASURED,
-        targets.ELSEWHERE,
-    }
     host.command("--only=hunyuan/832x480x5/copy-engine")
-    text = (host.folder / "sweeps.md").read_text()
-    assert "by kernel not measured" in text and "chunks.svg" not in text
+    assert host.rows("`hunyuan/832x480x5`") == [["-", "-", "-", "-", "2.00x", "-"]]
+    assert "chunks.svg" not in (host.folder / "sweeps.md").read_text()
     assert "HunyuanVideo: not measured" in (host.folder / "sweeps" / "workload.svg").read_text()
 
 
 def test_published_page_is_what_the_published_results_give(tmp_path):
-    assert sweeps.main(["--render", f"--docs={tmp_path}"]) == 0
-    assert (tmp_path / "sweeps.md").read_text() == (BENCH.parent / "docs/sweeps.md").read_text()
+    assert main(["sweeps", "--render", f"--docs={tmp_path}"]) == 0
+    assert (tmp_path / "sweeps.md").read_text() == (DOCS / "sweeps.md").read_text()
+
+
+def test_published_results_open_whole_and_need_no_measuring():
+    def assert_kept(saved, loaded):
+        if isinstance(saved, dict):
+            for key, value in saved.items():
+                assert_kept(value, loaded[key])
+        elif isinstance(saved, list):
+            for pair in zip(saved, loaded, strict=True):
+                assert_kept(*pair)
+        else:
+            assert saved == loaded
+
+    records = store.load([store.FOLDER])
+    assert {store.state(point, records) for point in suite.SUITE} == {"saved"}
+    for path in store.FOLDER.glob("*.json"):
+        for saved in json.loads(path.read_text())["cases"]:
+            name = msgspec.convert(saved["point"], Point).name
+            assert_kept(saved, msgspec.to_builtins(records[name]))
 
 
 def test_resumes_into_another_folder_and_retries_failures(host, no_page, tmp_path_factory, capsys):
@@ -225,47 +234,33 @@ def test_time_limit_leaves_out_what_will_not_fit(host, no_page, capsys):
 
 
 def test_budget_learns_how_slow_the_host_is():
-    budget = run.Budget(100, clock=lambda: 0)
+    budget = schedule.Budget(100, clock=lambda: 0)
     assert budget.allows(80)
     budget.learn(10, 20)
     assert budget.allows(40) and not budget.allows(50)
-    assert run.Budget(math.inf).allows(1e9)
+    assert schedule.Budget(math.inf).allows(1e9)
 
 
-@pytest.mark.parametrize(
-    ("ours_ms", "resident_ms", "status"), [(100, 50, "met"), (101, 50, "missed"), (104, 100, "met")]
-)
-def test_gain_or_close_to_no_offload(host, no_page, ours_ms, resident_ms, status):
-    host.step_ms |= {arms.DEFAULTS: ours_ms, arms.NO_OFFLOAD: resident_ms}
-    host.command("--only=wan-14b/832x480x5/one-gpu")
-    assert host.verdict("Link-bound, one GPU, Wan 14B").status == status
-
-
-@pytest.mark.parametrize(("on_ms", "status"), [(148, "met so far"), (146, "missed")])
-def test_auto_against_the_better_of_on_and_off(host, no_page, on_ms, status):
+@pytest.mark.parametrize(("on_ms", "count"), [(146, 0), (145, 1)])
+def test_auto_against_the_better_of_on_and_off(host, no_page, on_ms, count):
     host.step_ms[suite.YIELD_ON] = on_ms
     host.command("--only=flux/batch-1/kernel")
-    assert host.verdict("Two ranks, kernel, `auto`").status == status
+    assert f"yield on and off: {count} of 1" in host.losses()
 
 
-@pytest.mark.parametrize(("resident_ms", "status"), [(45, "not measured"), (100, "missed")])
-def test_compute_bound_is_judged_from_the_samples(host, no_page, resident_ms, status):
-    host.step_ms[arms.NO_OFFLOAD] = resident_ms  # The raw blocks take 50 ms.
-    host.command(f"--only={FLUX}")
-    assert host.verdict("Compute-bound").status == status
-
-
-def test_start_up_targets(host, no_page):
-    host.command("--only=startup")
-    names = ("Host memory for DiT weights", "Peak host memory while loading", "Start-up time")
-    found = [(host.verdict(name).figure[:5], host.verdict(name).status) for name in names]
-    assert found == [("0.700", "met"), ("0.950", "met"), ("1.125", "missed")]
+def test_servers_start_one_at_a_time_and_in_turn(host, no_page):
+    assert host.command("--only=startup") == 0
+    starts = host.results().startup.starts
+    assert [start.arm == arms.DEFAULTS for start in starts] == [False, True, True, False]
+    assert {start.peak_host_bytes for start in starts} == {1000}
+    host.broken = arms.DEFAULTS
+    assert host.command("--only=startup", "--redo") == 1
 
 
 def test_another_output_in_any_arm_of_ours_fails(host, no_page):
     host.wrong = arms.PAPER
     assert host.command(f"--only={FLUX}") == 1
-    assert host.verdict("Every arm of ours").status == "missed"
+    assert "gave another output" in next(findings.caveats(host.results()))
 
 
 @pytest.mark.parametrize(
@@ -290,8 +285,8 @@ def test_bad_input_is_refused(host, arguments, message, capsys):
 @pytest.mark.thorough
 def test_one_emulated_case_on_real_servers(tmp_path):
     name = "hunyuan/1280x720x21/kernel"
-    assert_benchmark_runs("sweeps.py", f"--only={name}", f"--out={tmp_path}")
+    assert_benchmark_runs("sweeps", f"--only={name}", f"--out={tmp_path}")
     case = Results(store.load([tmp_path])).cases[name]
     assert case.identical and len(case.our_arms) == 2
     assert case.arms[arms.PAPER].latest.pauses and case.resident.collective_ms.low
-    assert "kernel (emulated)" in (tmp_path / "sweeps.md").read_text()
+    assert "kernel (emulated)" in (tmp_path / "sweeps/workload.svg").read_text()

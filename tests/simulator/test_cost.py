@@ -2,14 +2,15 @@
 
 import random
 import re
-import sys
 from collections import Counter
 from dataclasses import replace
 
 import diffusers
 import pytest
 import torch
-from support.servers import BENCH
+from cases.predictions.calibration import scenario_of
+from cases.sweeps import arms, store
+from cases.sweeps.outcome import Results
 
 from sglang_chunkflow.planning.residency import fit_plan, plan_share
 from sglang_chunkflow.settings import Settings
@@ -26,13 +27,7 @@ from sglang_chunkflow.tools.models.pipelines import build_pipeline
 from sglang_chunkflow.tools.plan.models import PRESETS, preset
 from sglang_chunkflow.units import GIB, MIB
 
-sys.path.append(str(BENCH))
-
-from predicting.cases import scenario_of
-from sweep import arms, store
-from sweep.outcome import Results
-
-SWEEPS = Results(store.load([BENCH / "results" / "sweeps"]))
+SWEEPS = Results(store.load([store.FOLDER]))
 H100 = replace(find_card("h100-sxm"), nvlink_bytes_per_s=None)
 WAN_5B, WAN_14B, FLUX, HUNYUAN = (preset(name).dit for name in PRESETS)
 RAW = Settings(resident=0, pack=False, lockstep=False, text_cache=False)
@@ -123,7 +118,7 @@ KNOWN_MISSES = {
 @pytest.mark.parametrize("transport", ["copy-engine", "kernel"])
 @pytest.mark.parametrize("frames", [5, 17, 33])
 def test_simulated_contention_is_near_the_emulated(frames, transport, arm, request):
-    """The arms that `bench/predictions.py` does not judge."""
+    """The arms that `bench/run.py predictions` does not judge."""
     if reason := KNOWN_MISSES.get((frames, transport, arm)):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     case = SWEEPS.cases[f"wan-14b/832x480x{frames}/{transport}"]

@@ -17,7 +17,6 @@ from sglang_chunkflow.tools.client import Request, Shape
 from sglang_chunkflow.tools.models.catalog import MODELS
 from sglang_chunkflow.tools.server import Server
 
-BENCH = ROOT / "bench"
 ON_GPU = torch.cuda.is_available()
 TWO_RANKS = ["--num-gpus", "2", "--ulysses-degree", "2"]
 
@@ -132,10 +131,10 @@ def outputs_alone(flags, variables, requests, logs):
         return outputs(servers, requests)["alone"]
 
 
-def assert_benchmark_runs(script, *arguments):
+def assert_benchmark_runs(name, *arguments):
     """On its tiny models."""
     result = subprocess.run(
-        [sys.executable, BENCH / script, "--tiny", *arguments],
+        [sys.executable, ROOT / "bench/run.py", name, "--tiny", *arguments],
         env={**os.environ, "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,

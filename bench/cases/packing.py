@@ -1,0 +1,173 @@
+"""Lossless packing: its speed on a GPU, or its sizes on trained weights."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+
+from harness import machine
+from sglang_chunkflow.device import packing, unpack_kernel
+from sglang_chunkflow.device.unpack_kernel import LAUNCH, Launch
+from sglang_chunkflow.tools.text import grid
+
+DTYPES = {"BF16": torch.bfloat16, "FP16": torch.float16, "FP32": torch.float32}
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google/vit-base-patch16-224",
+    "google/flan-t5-small",
+)
+# In BF16: an attention projection of FLUX, one of Wan 14B, and the fused QKV of Wan 14B.
+SIZES = (2 * 3072 * 3072, 2 * 5120 * 5120, 2 * 15360 * 5120)
+SWEEP = (
+    Launch(2, 1, 64),
+    Launch(4, 2, 64),
+    Launch(4, 2, 128),
+    Launch(8, 4, 128),
+    Launch(8, 4, 256),
+    Launch(16, 8, 512),
+    Launch(2, 2, 64),
+    Launch(4, 4, 128),
+    Launch(4, 1, 128),
+)
+# Calls take turns among this many bytes of buffers, far more than a GPU's L2 cache holds.
+ROTATED_BYTES = 400 << 20
+CALLS = 60
+REPEATS = 7
+HEAD_START_CYCLES = 20_000_000
+
+
+def time_calls(calls: list[Callable[[], object]]) -> tuple[float, float]:
+    """Median seconds a call, on the device and on the host."""
+    on_device, on_host = [], []
+    for _ in range(1 + REPEATS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The calls queue up behind this, so that the device never waits for Python.
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        start.record()
+        began = time.perf_counter()
+        for index in range(CALLS):
+            calls[index % len(calls)]()
+        on_host.append((time.perf_counter() - began) / CALLS)
+        end.record()
+        end.synchronize()
+        on_device.append(start.elapsed_time(end) / 1e3 / CALLS)
+    return statistics.median(on_device[1:]), statistics.median(on_host[1:])
+
+
+def gaussian(dtype: torch.dtype, size: int) -> torch.Tensor:
+    return (0.02 * torch.randn(size // dtype.itemsize, device="cuda")).to(dtype).view(torch.uint8)
+
+
+def copy_rate(size: int) -> float:
+    """Bytes read and written a second."""
+    count = -(-ROTATED_BYTES // size)
+    sources = [gaussian(torch.bfloat16, size) for _ in range(count)]
+    seconds, _ = time_calls([partial(torch.empty_like(s).copy_, s) for s in sources])
+    return 2 * size / seconds
+
+
+def time_pack(raw: torch.Tensor, dtype: torch.dtype) -> tuple[float, int]:
+    """Median seconds, and the most bytes held besides the input and the result."""
+    seconds = []
+    for _ in range(REPEATS):
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        began = time.perf_counter()
+        result = packing.pack(raw, dtype)
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
+        temporary = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del result
+    return statistics.median(seconds), temporary
+
+
+def time_unpack(
+    raws: list[torch.Tensor], dtype: torch.dtype, launch: Launch
+) -> tuple[float, float, packing.Layout]:
+    calls = []
+    for raw in raws:
+        packed, layout = packing.pack(raw, dtype)
+        out = ~raw
+        calls.append(partial(unpack_kernel.unpack, packed, layout, out, launch))
+        calls[-1]()
+        if not torch.equal(out, raw):
+            raise SystemExit(f"{launch} did not restore {len(raw)} bytes of {dtype}.")
+    return (*time_calls(calls), layout)
+
+
+def report_speed(names: list[str], launches: tuple[Launch, ...]) -> None:
+    torch.manual_seed(0)
+    ceiling = copy_rate(1 << 30)
+    copies = {size: copy_rate(size) for size in SIZES}
+    packs = [["Type", "MB", "Packed", "Pack ms", "GB/s", "Temporary MB"]]
+    unpacks = [
+        ["Type", "MB", "Launch", "Unpack us", "GB/s", "Of 1 GiB copy", "Of equal copy", "Host us"]
+    ]
+    for name, size in ((name, size) for name in names for size in SIZES):
+        dtype, case = DTYPES[name], [name, f"{size / 1e6:.0f}"]
+        raws = [gaussian(dtype, size) for _ in range(-(-ROTATED_BYTES // size))]
+        for launch in launches:
+            seconds, on_host, layout = time_unpack(raws, dtype, launch)
+            rate = (layout.nbytes + size) / seconds
+            speed = ["/".join(map(str, launch)), f"{seconds * 1e6:.1f}", f"{rate / 1e9:.0f}"]
+            shares = [f"{rate / ceiling:.0%}", f"{rate / copies[size]:.0%}"]
+            unpacks.append([*case, *speed, *shares, f"{on_host * 1e6:.0f}"])
+        seconds, temporary = time_pack(raws[0], dtype)
+        speed = [f"{seconds * 1e3:.2f}", f"{size / seconds / 1e9:.1f}"]
+        packs.append([*case, f"{layout.nbytes / size:.3f}", *speed, f"{temporary / 1e6:.0f}"])
+    print(
+        f"{torch.cuda.get_device_name()}: a 1 GiB copy reads and writes {ceiling / 1e9:.0f} GB/s.",
+        grid(packs),
+        "Every result was exact. A launch is tiles/warps/escapes.",
+        grid(unpacks),
+        sep="\n\n",
+    )
+
+
+def trained_tensors(model: str) -> Iterator[torch.Tensor]:
+    with safe_open(hf_hub_download(model, "model.safetensors"), "pt") as file:
+        yield from map(file.get_tensor, file.keys())
+
+
+def packed_share(model: str, dtype: torch.dtype) -> float:
+    raw_bytes = sent_bytes = 0
+    for tensor in trained_tensors(model):
+        raw = tensor.to(dtype).flatten().view(torch.uint8)
+        raw_bytes += len(raw)
+        raw = torch.nn.functional.pad(raw, (0, -len(raw) % packing.ROW_BYTES))
+        result = packing.pack(raw, dtype)
+        sent_bytes += len(result[0] if result else raw)
+        if result:
+            out = ~raw
+            packing.unpack(*result, out)
+            if not torch.equal(out, raw):
+                raise SystemExit(f"A {dtype} tensor of {model} was not restored.")
+    return sent_bytes / raw_bytes
+
+
+def report_sizes() -> None:
+    rows = [[m, *(f"{packed_share(m, dtype):.3f}" for dtype in DTYPES.values())] for m in MODELS]
+    print(grid([["Model", *DTYPES], *rows]))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--sweep", action="store_true", help="compare launch shapes, on BF16")
+    mode.add_argument("--sizes", action="store_true", help="pack trained weights, on the CPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.sizes:
+        report_sizes()
+        return 0
+    machine.require_gpu("--sizes")
+    if args.sweep:
+        report_speed(["BF16"], SWEEP)
+    else:
+        report_speed(list(DTYPES), (LAUNCH,))
+    return 0

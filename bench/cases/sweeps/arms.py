@@ -1,0 +1,71 @@
+"""The arms of a case. Arms that are equal share a process, whichever case they belong to."""
+
+from bench_options import HAS_PEER, NO_PROBE
+from cases.sweeps.suite import (
+    PACK_OFF,
+    PAPER_CHUNK,
+    STARTUP,
+    WHOLE,
+    YIELD_OFF,
+    YIELD_ON,
+    has_diffusers,
+)
+from harness.arms import NO_OFFLOAD_ARM, Spec
+from harness.models import Sizes, stock_arms
+from harness.points import Point
+from sglang_chunkflow.tools.ab import stock_settings
+
+NO_OFFLOAD, STOCK, PAPER, DEFAULTS = (
+    NO_OFFLOAD_ARM.name,
+    "best stock",
+    "paper's method",
+    "ChunkFlow",
+)
+DIFFUSERS_RESIDENT, DIFFUSERS = "diffusers, resident", "diffusers, group offload"
+
+_VARIANTS = {PACK_OFF: "pack=off", YIELD_ON: "yield=on", YIELD_OFF: "yield=off"}
+_GATE_ALONE = ("pack=off", "lockstep=off", "text-cache=off", "yield=on")
+# Two of buffers, and under two for the text cache and the waiting branch. With few blocks, those
+# last would buy stock a share of the model that they do not at full depth, so it gets none.
+_WHOLE_MODELS_BLOCKS = 4
+
+
+def is_diffusers(spec: Spec) -> bool:
+    return spec.name in (DIFFUSERS_RESIDENT, DIFFUSERS)
+
+
+def is_tuned(spec: Spec) -> bool:
+    """`auto` learns by request shape, so such an arm has a server for each transport."""
+    return bool(spec.only_for)
+
+
+def chunk_arm(size: str) -> str:
+    return PAPER if size == PAPER_CHUNK else f"{PAPER}, {size}"
+
+
+def arms_of(point: Point, sizes: Sizes) -> list[Spec]:
+    allowance = int(point.memory * sizes.block_bytes)
+    # Servers share the GPU, so nothing may depend on how much of it is free.
+    memory = f"memory={sizes.fixed_bytes + allowance}" if point.memory else "resident=0"
+
+    def flags(*options: str) -> tuple[str, ...]:
+        return ("--chunkflow=on", *(f"--chunkflow-{option}" for option in (memory, *options)))
+
+    def tuned(name: str, *options: str) -> Spec:
+        switches = (HAS_PEER, NO_PROBE) if point.emulated else (NO_PROBE,)
+        return Spec("chunkflow", name, flags(*options), switches, only_for=point.transport)
+
+    def paper(chunk: str) -> Spec:
+        options = (*_GATE_ALONE, f"chunk-size={chunk}")
+        return Spec("chunkflow", chunk_arm(chunk), flags(*options), (NO_PROBE,))
+
+    if point.group == WHOLE:
+        allowance = _WHOLE_MODELS_BLOCKS * sizes.block_bytes // point.blocks + 1
+    specs = [*stock_arms(stock_settings.candidates(sizes.lists, allowance)), tuned(DEFAULTS)]
+    if point.group == STARTUP:
+        return specs
+    specs += [NO_OFFLOAD_ARM, paper(PAPER_CHUNK)]
+    specs += [tuned(x, _VARIANTS[x]) if x in _VARIANTS else paper(x) for x in point.extras]
+    if has_diffusers(point):
+        specs += [Spec("resident", DIFFUSERS_RESIDENT), Spec("stock", DIFFUSERS)]
+    return specs
