@@ -37,7 +37,7 @@ def _row(card: str, gpus: int) -> dict[str, str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_render_options(parser, "plan.md")
+    add_render_options(parser, "simulated_scaling")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,12 +4,20 @@ import argparse
 from collections.abc import Iterable
 from pathlib import Path
 
-from harness import DOCS
+from harness import BENCH, DOCS
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.tools.ab.report import write_whole
 from sglang_chunkflow.tools.text import grid
 
 END = "<!-- to here -->"
+# Where each benchmark's tables are published.
+PAGES = {
+    "headline": DOCS / "benchmarks.md",
+    "auto": DOCS / "benchmarks.md",
+    "exchange": DOCS / "exchange.md",
+    "predictions": DOCS / "plan.md",
+    "simulated_scaling": DOCS / "plan.md",
+}
 
 # Cells by column.
 Row = dict[str, str]
@@ -21,10 +29,14 @@ def table(rows: Iterable[Row]) -> str:
     return grid([list(rows[0]), *(list(row.values()) for row in rows)]) if rows else ""
 
 
-def add_render_options(parser: argparse.ArgumentParser, page: str) -> None:
+def page_help(name: str) -> str:
+    return f"default: {PAGES[name].relative_to(BENCH.parent)}"
+
+
+def add_render_options(parser: argparse.ArgumentParser, name: str) -> None:
     add = parser.add_argument
     add("--render", action="store_true", help="also rewrite the table in the page")
-    add("--page", type=Path, default=DOCS / page, metavar="FILE", help=f"default: docs/{page}")
+    add("--page", type=Path, default=PAGES[name], metavar="FILE", help=page_help(name))
 
 
 def start_line(name: str) -> str:

@@ -7,8 +7,8 @@ import hand_set
 import pytest
 from cases.auto import command
 from cases.auto.results import FORMAT, VERSION, Choice, Saved, Timed, section
-from harness import DOCS, RESULTS
-from harness.page import END, start_line
+from harness import RESULTS
+from harness.page import END, PAGES, start_line
 from run import main
 from support.servers import assert_benchmark_runs
 
@@ -89,4 +89,4 @@ def test_a_whole_run_on_real_servers(tmp_path):
 
 def test_the_docs_give_the_saved_figures():
     saved = command.load(RESULTS / "auto.json")
-    assert saved.choices and section(saved) in (DOCS / "benchmarks.md").read_text()
+    assert saved.choices and section(saved) in PAGES["auto"].read_text()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from cases import exchange, exchange_quality
 from cases import exchange_report as report
-from harness import DOCS, results
+from harness import results
+from harness.page import PAGES
 from run import main
 
 from sglang_chunkflow.stats import ExchangeStats, GemmSplit
@@ -56,4 +57,4 @@ def test_every_arm_runs_on_every_model(tmp_path):
 def test_the_docs_give_the_saved_figures(capsys):
     assert main(["exchange-report"]) == 0
     printed = capsys.readouterr().out
-    assert "v-major" in printed and printed in (DOCS / "exchange.md").read_text()
+    assert "v-major" in printed and printed in PAGES["exchange"].read_text()

@@ -1,7 +1,8 @@
 """The benchmark `headline`: that its arms have equal memory, and that the docs give its figures."""
 
 import pytest
-from harness import DOCS, RESULTS
+from harness import RESULTS
+from harness.page import PAGES
 from run import main
 from support.servers import assert_benchmark_runs
 
@@ -20,7 +21,7 @@ def test_chunkflow_had_no_more_memory_than_stock_and_no_offloads_bytes(path):
 
 def test_the_docs_give_the_saved_figures(capsys):
     assert main(["headline", "--show"]) == 0
-    assert capsys.readouterr().out in (DOCS / "benchmarks.md").read_text()
+    assert capsys.readouterr().out in PAGES["headline"].read_text()
 
 
 @pytest.mark.server

@@ -11,9 +11,8 @@ from cases.predictions import calibration
 from cases.predictions import command as predictions
 from cases.sweeps import arms, cost, store, suite
 from cases.sweeps.outcome import Results
-from harness.page import END, start_line
+from harness.page import END, PAGES, start_line
 from run import main
-from support import ROOT
 
 from sglang_chunkflow.simulator.hardware import find_card
 from sglang_chunkflow.simulator.step import without_offload
@@ -111,7 +110,7 @@ def test_render_rewrites_only_its_part_and_reports_a_miss(records, tmp_path):
     records["flux/batch-8/one-gpu"].report.arms[0].failure = Failure("killed", False)
     for group in {point.group for point in POINTS}:
         store.save(records.values(), group, tmp_path)
-    page = Path(shutil.copy(ROOT / "docs/plan.md", tmp_path))
+    page = Path(shutil.copy(PAGES["predictions"], tmp_path))
     before = page.read_text()
     assert main(["predictions", f"--results={tmp_path}", f"--page={page}", "--render"]) == 1
     text = page.read_text()
@@ -131,16 +130,11 @@ def test_one_family_does_not_meet_the_target(records):
     assert found.judged and found.verdict == "too few cases to tell"
 
 
-def test_published_table_is_what_the_published_results_give(tmp_path):
-    page = Path(shutil.copy(ROOT / "docs/plan.md", tmp_path))
-    assert main(["predictions", f"--page={page}", "--render"]) != 2
-    assert page.read_text() == (ROOT / "docs/plan.md").read_text()
-
-
-def test_published_scaling_is_what_the_simulator_gives(tmp_path):
-    page = Path(shutil.copy(ROOT / "docs/plan.md", tmp_path))
-    assert main(["simulated-scaling", f"--page={page}", "--render"]) == 0
-    assert page.read_text() == (ROOT / "docs/plan.md").read_text()
+@pytest.mark.parametrize("name", ["predictions", "simulated_scaling"])
+def test_published_table_is_what_the_benchmark_gives(name, tmp_path):
+    page = Path(shutil.copy(PAGES[name], tmp_path))
+    assert main([name.replace("_", "-"), f"--page={page}", "--render"]) == 0
+    assert page.read_text() == PAGES[name].read_text()
 
 
 def test_bad_input_is_refused(tmp_path, capsys):

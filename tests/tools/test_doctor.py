@@ -134,7 +134,7 @@ def test_a_full_gpu_does_not_hide_the_others(small_trials, monkeypatch):
             raise RuntimeError("CUDA error: out of memory\nCompile with more checks.")
         return CpuDevice()
 
-    monkeypatch.setattr(cards, "list_cards", lambda: [cards.Card("GPU", GIB, None)] * 3)
+    monkeypatch.setattr(cards, "list_cards", lambda: [cards.GpuInfo("GPU", GIB, None)] * 3)
     monkeypatch.setattr(cards, "open_card", open_card)
     monkeypatch.setattr(cards, "has_peer_access", lambda first, _: first == 1)
     monkeypatch.setattr(survey.torch, "set_num_threads", lambda _: None)

@@ -1,4 +1,4 @@
-"""Measures `--chunkflow-resident auto` and the cost of the statistics, for docs/benchmarks.md."""
+"""Measures `--chunkflow-resident auto` and the cost of the statistics."""
 
 import argparse
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cases.auto.results import FORMAT, VERSION, Saved, section
 from cases.auto.trials import LEAST, Effort, Trials
-from harness import DOCS, RESULTS, machine, page, results
+from harness import RESULTS, machine, page, results
 from harness.models import Sizes
 from harness.plugin import PluginServer, plugin_setup
 from harness.points import Point, shrink
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--blocks", type=whole_number(2, 57), default=30, help="of FLUX's 57 (default: 30)")
     add("--tiny", action="store_true", help="a tiny model: a check for any machine")
     add("--results", type=Path, metavar="FILE", help="default: bench/results/auto.json")
-    add("--page", type=Path, metavar="FILE", help="default: docs/benchmarks.md")
+    add("--page", type=Path, metavar="FILE", help=page.page_help("auto"))
 
 
 def _measure(args: argparse.Namespace) -> None:
@@ -59,5 +59,5 @@ def run(args: argparse.Namespace) -> int:
         _measure(args)
     saved = load(args.results)
     print(text := section(saved))
-    page.rewrite(args.page or DOCS / "benchmarks.md", "auto", text)
+    page.rewrite(args.page or page.PAGES["auto"], "auto", text)
     return 0 if saved is None or saved.identical else 1

@@ -146,7 +146,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--results", type=Path, default=store.FOLDER, metavar="FOLDER", help=default
     )
-    add_render_options(parser, "plan.md")
+    add_render_options(parser, "predictions")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -33,7 +33,7 @@ def workload_row(cases: Sequence[Outcome]) -> Row:
     point, by_transport = cases[0].point, {case.point.transport: case for case in cases}
     alone = by_transport.get(ONE_GPU)
     return {
-        "Case": f"`{point.name.rpartition('/')[0]}`",
+        "Case": f"`{point.name.rpartition('/')[0]}`" + "*" * point.in_paper,
         **_steps(alone),
         "Gain": _gain(alone),
         **{f"Two ranks, {name}": _gain(by_transport.get(name)) for name in EMULATED},
