@@ -37,12 +37,12 @@ def _row(card: str, gpus: int) -> dict[str, str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_render_options(parser, "simulated_scaling")
+    add_render_options(parser, "simulated-scaling")
 
 
 def run(args: argparse.Namespace) -> int:
     rows = table(_row(card, gpus) for card in CARDS for gpus in GPUS)
     print(text := f"**Simulated**, by `chunkflow {PLAN}`:\n\n{rows}")
     if args.render:
-        rewrite(args.page, "simulated_scaling", text)
+        rewrite(args.page, "simulated-scaling", text)
     return 0

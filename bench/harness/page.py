@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from pathlib import Path
 
-from harness import BENCH, DOCS
+from harness import BENCH, DOCS, RESULTS
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.tools.ab.report import write_whole
 from sglang_chunkflow.tools.text import grid
@@ -13,10 +13,10 @@ END = "<!-- to here -->"
 # Where each benchmark's tables are published.
 PAGES = {
     "headline": DOCS / "benchmarks.md",
-    "auto": DOCS / "benchmarks.md",
-    "exchange": DOCS / "exchange.md",
-    "predictions": DOCS / "plan.md",
-    "simulated_scaling": DOCS / "plan.md",
+    "auto": RESULTS / "auto.md",
+    "exchange": RESULTS / "exchange.md",
+    "predictions": RESULTS / "predictions.md",
+    "simulated-scaling": RESULTS / "simulated-scaling.md",
 }
 
 # Cells by column.
@@ -40,7 +40,7 @@ def add_render_options(parser: argparse.ArgumentParser, name: str) -> None:
 
 
 def start_line(name: str) -> str:
-    return f"<!-- bench/{name}.py writes from here -->"
+    return f"<!-- bench/run.py {name} writes from here -->"
 
 
 def rewrite(page: Path, name: str, text: str) -> None:

@@ -89,7 +89,8 @@ _STEPS = {
     _PROFILER + "__enter__": "steps:enter_profiler",
     _PROFILER + "__exit__": "steps:exit_profiler",
     DENOISING + "_predict_noise_with_cfg": "steps:predict_with_cfg",
-    _CORE + "executors.pipeline_executor.PipelineExecutor.run_stage_with_context": "steps:run_stage",
+    _CORE
+    + "executors.pipeline_executor.PipelineExecutor.run_stage_with_context": "steps:run_stage",
 }
 
 # In workers that stream.

@@ -126,6 +126,17 @@ class RequestState:
     # For its latest plan, from steps that ran before that plan did.
     predicted_step_ms: float | None = None
 
+    def add_run(self, run: ComponentRun, *, due_bytes: int = 0) -> None:
+        """Once its plan is in force, but for `due_bytes` that its blocks will allocate."""
+        self.peaks.begin(run.stage, due_bytes=due_bytes)
+        self.runs.append(run)
+        self.run = run
+
+    @property
+    def is_in_mid_step(self) -> bool:
+        """Whether blocks have run in the current step."""
+        return bool(self.timer.current.block_calls and (self.timer.in_step or self.lockstep))
+
     @property
     def could_use_less(self) -> bool:
         """After a failure: whether a second attempt would have more room where this one failed."""

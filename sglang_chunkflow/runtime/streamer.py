@@ -25,16 +25,16 @@ from sglang_chunkflow.fetch.model import StreamedModel
 from sglang_chunkflow.fetch.shard_group import ShardGroup
 from sglang_chunkflow.fetch.trace import Trace
 from sglang_chunkflow.planning.residency import Plan
-from sglang_chunkflow.planning.trials import TransferOptions
 from sglang_chunkflow.runtime.activation_memory import StageKey, StagePeaks
 from sglang_chunkflow.runtime.autotuner import Autotuner
 from sglang_chunkflow.runtime.lockstep import Lockstep
 from sglang_chunkflow.runtime.memory_manager import MemoryManager
 from sglang_chunkflow.runtime.planner import Planner
-from sglang_chunkflow.runtime.rank_sync import Gather, RankProposal, RankSync
+from sglang_chunkflow.runtime.rank_sync import Gather, RankSync
 from sglang_chunkflow.runtime.reporting import Reporter
 from sglang_chunkflow.runtime.request import ComponentRun, InputSize, RequestSize, RequestState
-from sglang_chunkflow.runtime.step_timer import Conditions, Step, StepTimer, Traffic
+from sglang_chunkflow.runtime.runs import RunController
+from sglang_chunkflow.runtime.step_timer import Step, StepTimer, Traffic
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.stats import Breakdown, RankStats
 from sglang_chunkflow.store.host_block import HostBlock
@@ -68,6 +68,9 @@ class Streamer:
         link_bytes_per_s = probes.GUESSED_LINK_BYTES_PER_S
         self.planner = Planner(settings, link_bytes_per_s, has_timings=device.has_timings)
         self.memory = MemoryManager(self.fetcher, self.sync, wants_cache=bool(settings.text_cache))
+        self.runs = RunController(
+            self.fetcher, self.planner, self.autotuner, self.sync, self.memory, self.gate
+        )
         self._reporter = Reporter(self.fetcher, self.planner, self.memory, self.sync, self.gate)
         self._peaks = peaks or Peaks(device)
         self._block = 0
@@ -95,7 +98,7 @@ class Streamer:
         skip_cached: bool = False,
     ) -> None:
         request, number, shared = self.request, model.numbers[block], False
-        run = self._run_for(model, block, inputs)
+        run = self.runs.run_for(request, model, block, inputs)
         request.timer.current.block_calls += 1
         request.is_released = False
         if request.lockstep and run.trials.options.lockstep:
@@ -111,16 +114,12 @@ class Streamer:
     def end_step(self) -> None:
         request, step = self.request, self._record_step()
         if run := request.run:
-            self._note_conditions(run, step)
-            if run.may_move:
-                self._move(run)
-            run.trials.end_step(step)
-            self._use(run.trials.options)
+            self.runs.end_step(request, run, step)
         if request.is_released:
             self.end_run()
 
     def end_run(self) -> None:
-        if run := self._close_run():
+        if run := self.runs.close(self.request):
             self._make_room(self.request.stage_after(run), just_ran=run)
 
     def end_request(self) -> Breakdown | None:
@@ -266,125 +265,6 @@ class Streamer:
     def report(self, stats: RankStats, *, timeline: bool = True) -> None:
         self._reporter.fill(stats, self.request, timeline=timeline)
 
-    # Runs and their plans
-
-    def open(self, model: StreamedModel, size: InputSize) -> ComponentRun:
-        """Every rank that runs the model must get here at the same block."""
-        request, planner = self.request, self.planner
-        if (previous := self._close_run()) and self._is_taking_turns():
-            model.group.join(previous.group)
-        # What followed an earlier run was not the decoding.
-        request.peaks.skip() if request.runs else request.peaks.end()
-        if planner.must_unpack(model.group):
-            logger.warning(
-                "ChunkFlow has no room under --chunkflow-memory to unpack the updated weights "
-                "in, so it packs nothing from now on."
-            )
-            self.memory.unpack(model.group)
-        self.sync.decide_sharding(model.group)
-        run = planner.new_run(request, model.group, size, self.memory.reach_bytes())
-        plan = self._agree_on_options(run, planner.plan(request, run))
-        self._apply(run, plan, is_open=False)
-        self._use(run.trials.options)
-        request.waiting_bytes = 0
-        return self._start(run, due_bytes=run.plan.cache_bytes)
-
-    def _run_for(self, model: StreamedModel, block: int, inputs: Iterable[Any]) -> ComponentRun:
-        # Opening this late tells the request's size, and keeps memory free for the encoders.
-        run = self.request.run
-        if run is None or run.group is not model.group:
-            run = self.open(model, InputSize.of(inputs))
-            run.first_blocks[model] = block
-        elif run.first_blocks.setdefault(model, block) == block:
-            size = InputSize.of(inputs)
-            if self.sync.any_grew(size.outgrows(run.size)):
-                run = self._grow(run, InputSize(*map(max, size, run.size)))
-        return run
-
-    def _is_taking_turns(self) -> bool:
-        request = self.request
-        return bool(
-            request.timer.current.block_calls and (request.timer.in_step or request.lockstep)
-        )
-
-    def _agree_on_options(self, run: ComponentRun, plan: Plan) -> Plan:
-        request, sync, bytes_per_s = self.request, self.sync, self.planner.link_bytes_per_s
-        if sync.shards:
-            bytes_per_s = sync.shards.fetch_bytes_per_s(bytes_per_s)
-        own = RankProposal(
-            run.group.key,
-            run.size.hidden_bytes,
-            run.branches,
-            run.can_share,
-            link_ms=1e3 * plan.wire_bytes / bytes_per_s,
-            fetches=bool(plan.wire_bytes or plan.unpacked_bytes),
-            caches=plan.cache_bytes > 0,
-            searching=run.is_probing or run.search.is_moving or request.at_minimum,
-            step_ms=self.autotuner.timings(),
-        )
-        ranks, autotuner = sync.propose(own), self.autotuner
-        run.trials = autotuner.start_alone(own) if sync.is_alone else autotuner.start(own, ranks)
-        # Under tensor parallelism, filling the cache takes a collective that a full one skips.
-        if plan.cache_bytes and not all(rank.caches for rank in ranks):
-            run.cache_bytes = 0
-            return self.planner.plan(request, run)
-        return plan
-
-    def _grow(self, old: ComponentRun, size: InputSize) -> ComponentRun:
-        """What the ranks have agreed on stays, so only those that shard need to meet."""
-        request = self.request
-        request.peaks.end()
-        run = self.planner.new_run(request, old.group, size, self.memory.reach_bytes())
-        run.trials, run.first_blocks, old.trials.has_grown = old.trials, old.first_blocks, True
-        self._apply(run, self.planner.replan(request, run, old.plan), is_open=True)
-        return self._start(run)
-
-    def _move(self, run: ComponentRun) -> None:
-        request = self.request
-        if run.is_probing and request.peaks.is_on:
-            request.peaks.sample()
-            run.is_probing = False
-        else:
-            self.planner.learn(request.timer.read(wait=False))
-        self._apply(run, self.planner.replan(request, run, run.plan), is_open=True)
-
-    def _apply(self, run: ComponentRun, own: Plan, *, is_open: bool) -> None:
-        request, planner = self.request, self.planner
-        # A move costs a few milliseconds, so a size's later requests move only when they are over.
-        is_first = run.search.is_moving and run.search.runs == 1
-        wants_to_move = is_first or (run.is_probing and request.peaks.is_on)
-        plan, run.may_move = self.sync.choose_plan(own, may_move=wants_to_move)
-        run.imposed = None if plan == own else plan
-        if run is request.run and plan == run.plan:
-            return
-        apply = self.memory.move if is_open else self.memory.open
-        with request.peaks.moving_weights():
-            room_beside = planner.room_beside(request, run, plan)
-            run.plan = apply(run, plan, planner.retreat(run, plan), room_beside)
-        if run.plan != plan:  # Less was in reach than it had seemed.
-            run.reach_bytes = run.plan.device_bytes
-        request.had_residents |= self.fetcher.residents.nbytes > 0
-        request.predicted_step_ms, run.steps_under_plan = planner.predict_ms(run, run.plan), 0
-
-    def _start(self, run: ComponentRun, due_bytes: int = 0) -> ComponentRun:
-        self.request.peaks.begin(run.stage, due_bytes=due_bytes)
-        self.request.runs.append(run)
-        self.request.run = run
-        return run
-
-    def _close_run(self) -> ComponentRun | None:
-        request = self.request
-        run, request.run, request.is_released = request.run, None, False
-        if run is not None:
-            request.peaks.end()
-            self._use(run.trials.best)
-        self.memory.close()
-        return run
-
-    def _use(self, options: TransferOptions) -> None:
-        self.copy_stream.gate = self.gate if options.yielding else None
-        self.copy_stream.chunk_bytes = options.chunk_bytes
-
     # Steps
 
     def _wait_for_branches(self, lockstep: Lockstep, number: int, inputs: Iterable[Any]) -> bool:
@@ -403,15 +283,6 @@ class Streamer:
             self._mention_own_guidance()
         return step
 
-    def _note_conditions(self, run: ComponentRun, step: Step) -> None:
-        """Only a step that ran every block under a settled plan and options informs the search."""
-        run.full_calls = run.full_calls or step.block_calls
-        is_settled = run.steps_under_plan and not (run.is_probing or self.request.at_minimum)
-        is_usual = step.block_calls == run.full_calls and run.trials.options == run.trials.best
-        if is_settled and is_usual:
-            step.conditions = Conditions(run.search, run.plan, run.passes_of(step))
-        run.steps_under_plan += 1
-
     def _mention_own_guidance(self) -> None:
         if not self._mentioned_own_guidance:
             self._mentioned_own_guidance = True
@@ -428,7 +299,7 @@ class Streamer:
         return RequestState(size, timer, peaks, traffic, traffic)
 
     def _begin(self, request: RequestState) -> None:
-        self._close_run()
+        self.runs.close(self.request)
         self.request = request
         self._make_room(request.first_stage)
 

@@ -130,10 +130,10 @@ def test_one_family_does_not_meet_the_target(records):
     assert found.judged and found.verdict == "too few cases to tell"
 
 
-@pytest.mark.parametrize("name", ["predictions", "simulated_scaling"])
+@pytest.mark.parametrize("name", ["predictions", "simulated-scaling"])
 def test_published_table_is_what_the_benchmark_gives(name, tmp_path):
     page = Path(shutil.copy(PAGES[name], tmp_path))
-    assert main([name.replace("_", "-"), f"--page={page}", "--render"]) == 0
+    assert main([name, f"--page={page}", "--render"]) == 0
     assert page.read_text() == PAGES[name].read_text()
 
 

@@ -264,8 +264,8 @@ def stream(model, **settings):
     ToyWorker.offload(SimpleNamespace(device=torch.device("cpu")), model.dit)
     streamer, opened = model.rank.streamer, []
     streamer.prepare()
-    open_run = streamer.open
-    streamer.open = lambda *args: opened.append(streamer.planner.reserved_bytes) or open_run(*args)
+    open_run, runs = streamer.runs.open, streamer.runs
+    runs.open = lambda *args: opened.append(streamer.planner.reserved_bytes) or open_run(*args)
     return streamer, opened
 
 

@@ -88,6 +88,20 @@ class TestShardedUlysses:
             ask(served.server, prompt)
         self.assert_serves(served)
 
+    def test_a_request_that_runs_out_of_memory_runs_again_with_the_same_bytes(self, served):
+        server = served.server
+        expected = ask(server, "tight")
+        assert all(rank.resident_bytes for rank in server.client.stats())
+        served.mark.touch()
+        try:
+            assert ask(server, "tight") == expected
+        finally:
+            served.mark.unlink()
+        ranks = server.client.stats()
+        assert [(rank.resident_bytes, rank.last_request.steps) for rank in ranks] == [(0, 3)] * 2
+        self.assert_serves(served)
+        assert all(rank.resident_bytes for rank in server.client.stats())
+
     def test_it_serves_on_after_an_adapter_that_is_not_there(self, served, tmp_path):
         body = {"lora_nickname": "absent", "lora_path": str(tmp_path / "absent.safetensors")}
         assert served.server.client.http.post("/v1/set_lora", json=body).is_error

@@ -2,9 +2,10 @@
 
 `fail on 0 1` raises inside a block of those ranks' second step, and `late` first delays rank 1
 beyond the monitor's patience. `run out` raises there for want of memory. `wait` makes a file there
-and stays until it is gone. `paint` and `refuse` add a stage on the main rank alone, which runs
-streamed blocks as Hunyuan3D's does, or raises as Cosmos' guardrail does. `no room` raises while
-SGLang moves that stage's components.
+and stays until it is gone. While that file exists, `tight` runs out unless nothing is resident.
+`paint` and `refuse` add a stage on the main rank alone, which runs streamed blocks as Hunyuan3D's
+does, or raises as Cosmos' guardrail does. `no room` raises while SGLang moves that stage's
+components.
 """
 
 import os
@@ -22,6 +23,8 @@ RUNTIME = "sglang.multimodal_gen.runtime."
 def _in_block(block, *_, **__):
     from sglang.multimodal_gen.runtime.managers.forward_context import get_forward_context
 
+    from sglang_chunkflow.integration.worker import current_worker
+
     context, rank = get_forward_context(), torch.distributed.get_rank()
     words = context.forward_batch.prompt.split()
     if context.current_timestep != 1:
@@ -30,7 +33,8 @@ def _in_block(block, *_, **__):
         time.sleep(stall_monitor.PATIENCE_S + 2)
     if "fail" in words and str(rank) in words:
         raise RuntimeError("injected fault")
-    if words == ["run", "out"]:
+    is_tight = words == ["tight"] and Path(os.environ["TEST_MARK"]).exists()
+    if words == ["run", "out"] or (is_tight and current_worker().streamer.plan.resident_bytes):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     if words == ["wait"] and rank == 0 and not context.forward_batch.extra.get("waited"):
         context.forward_batch.extra["waited"] = True
