@@ -14,6 +14,7 @@ _PROFILER = RUNTIME + "utils.perf_logger.StageProfiler."
 _SCHEDULER = RUNTIME + "managers.scheduler.Scheduler."
 _CORE = RUNTIME + "pipelines_core."
 _EXECUTOR = _CORE + "executors.parallel_executor.ParallelExecutor."
+_ANY_EXECUTOR = _CORE + "executors.pipeline_executor.PipelineExecutor."
 DENOISING = _CORE + "stages.denoising.DenoisingStage."
 _SLEEP = _MEMORY + "memory_occupation_controller.MemoryOccupationController."
 LORA_PIPELINE = _CORE + "lora.pipeline.LoRAPipeline."
@@ -89,8 +90,7 @@ _STEPS = {
     _PROFILER + "__enter__": "steps:enter_profiler",
     _PROFILER + "__exit__": "steps:exit_profiler",
     DENOISING + "_predict_noise_with_cfg": "steps:predict_with_cfg",
-    _CORE
-    + "executors.pipeline_executor.PipelineExecutor.run_stage_with_context": "steps:run_stage",
+    _ANY_EXECUTOR + "run_stage_with_context": "steps:run_stage",
 }
 
 # In workers that stream.

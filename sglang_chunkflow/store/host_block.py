@@ -47,6 +47,7 @@ class HostBlock:
         scratch: ScratchBuffer | None = None,
     ) -> None:
         self._allocator = allocator_for(pool, pin)
+        self._digest = ""
         self._bundles = bundle(parameters)
         self.weights = [weight for entry in self._bundles for weight in entry.weights]
         self.raw_bytes = sum(entry.nbytes for entry in self._bundles)

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import gguf
 import pytest
 import torch
-from plugins.feature_aids import fp8_linear
 from safetensors.torch import save_file
 from sglang.multimodal_gen.runtime.distributed import parallel_state
 from sglang.multimodal_gen.runtime.layers.linear import ReplicatedLinear
@@ -30,6 +29,7 @@ from sglang.multimodal_gen.runtime.managers.memory_managers.layerwise_offload im
     LayerwiseOffloadableModuleMixin,
 )
 from sglang.multimodal_gen.runtime.utils import quantization_utils
+from support.plugins.feature_aids import fp8_linear
 from support.releases import only_on
 from support.workers import WIDTH, each_setting
 from torch import nn

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from harness.page import Row, table
-from sglang_chunkflow.fetch.trace import TRACE_EVERY
+from sglang_chunkflow.runtime.step_timer import TRACE_EVERY
 from sglang_chunkflow.tools.ab.figures import Spread
 from sglang_chunkflow.tools.ab.table import spread
 from sglang_chunkflow.units import GIB
