@@ -17,6 +17,8 @@ Groups = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class ExchangeSettings:
+    """What `--chunkflow-exchange` and its options ask for."""
+
     strategies: tuple[str, ...] = ()
     # The ranks of each group, or how many neighbours make one. `None` asks the machine.
     groups: Groups | int | None = None

@@ -51,6 +51,8 @@ def _parse_chunk_size(text: str) -> int:
 
 @dataclass(frozen=True)
 class Option:
+    """One `--chunkflow-…` flag, which is also a config key."""
+
     key: str
     field: str
     parse: Callable[[str], Any]

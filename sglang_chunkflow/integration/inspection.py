@@ -11,6 +11,8 @@ from sglang_chunkflow.integration import plugin, targets, versions
 
 @dataclass(frozen=True)
 class Hooks:
+    """Whether the plugin would load into the installed SGLang, and find what it hooks."""
+
     sglang_version: str
     # How many installed packages offer the plugin. SGLang needs exactly one.
     entry_points: int

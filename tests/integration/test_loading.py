@@ -13,6 +13,7 @@ from sglang_chunkflow.device import host_memory
 from sglang_chunkflow.device.cpu import CpuDevice
 from sglang_chunkflow.integration import loading
 from sglang_chunkflow.integration.pinning import PinLimit
+from sglang_chunkflow.runtime.weight_editor import handle_of
 from sglang_chunkflow.store.shared_pool import HostPool
 from sglang_chunkflow.units import GIB
 
@@ -52,3 +53,22 @@ def test_a_block_of_many_costs_what_a_block_of_few_does(monkeypatch, ranks):
 
     few, many = torch.tensor(on_forks(ranks, work)).sum(0)
     assert (many < 1.2 * few).all(), (few, many)
+
+
+def test_updating_a_streamed_model_is_linear_at_600_blocks(worker):
+    def lines_per_update(count):
+        rank = worker(resident=0.4, pack=False)
+        model = rank.model({"a": nn.ModuleList(nn.Linear(4, 4) for _ in range(count))})
+        rank.offload(model)
+        rank.streamer.prepare()
+        handles, x = [handle_of(block.weight) for block in model.a], torch.ones(1, 1, 4)
+
+        def update_and_run():
+            for handle in handles:
+                handle.write(torch.eye(4))
+            handles[0].editor.commit()
+            model(x.to(rank.device))
+
+        return lines_run(update_and_run) / count
+
+    assert lines_per_update(600) < 1.2 * lines_per_update(60)

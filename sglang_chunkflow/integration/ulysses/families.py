@@ -13,6 +13,8 @@ from sglang_chunkflow.integration.ulysses.limits import refuse
 
 @dataclass(frozen=True)
 class Family:
+    """What the exchanges need to know of one kind of DiT."""
+
     # The module beside this one that knows it.
     adapter: str
     v_first_hooks: Mapping[str, str]
