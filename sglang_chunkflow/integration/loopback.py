@@ -19,8 +19,8 @@ _HOST = "127.0.0.1"
 
 
 def rendezvous(original: Original, *args: Any, **kwargs: Any) -> Any:
-    rank = current_worker()
-    if rank is None or rank.server_args.nnodes != 1:
+    worker = current_worker()
+    if worker is None or worker.server_args.nnodes != 1:
         return original(*args, **kwargs)
     for setting in environment.keep_collectives_on_loopback():
         logger.warning("ChunkFlow overrides %s: the ranks of one host meet on loopback.", setting)

@@ -38,8 +38,8 @@ class CheckpointError(ChunkFlowError, ComponentCheckpointUnsupportedError):
 
 
 def load_model(original: Original, loader: Any, *args: Any, **call: Any) -> Any:
-    rank, config = current_worker(), call.get("init_params", {}).get("quant_config")
-    if rank is None or config is None or not _will_stream(call):
+    worker, config = current_worker(), call.get("init_params", {}).get("quant_config")
+    if worker is None or config is None or not _will_stream(call):
         return original(loader, *args, **call)
     name = config.get_name()
     if name in _REFUSED:
@@ -49,7 +49,7 @@ def load_model(original: Original, loader: Any, *args: Any, **call: Any) -> Any:
         )
     plan = call.get("weight_load_plan")
     is_loaded_whole = plan is not None and plan.weight_postprocess_device is not None
-    if not is_loaded_whole or (shortage := _shortage(rank, call)) is None:
+    if not is_loaded_whole or (shortage := _shortage(worker, call)) is None:
         return original(loader, *args, **call)
     # Only FP8 made at load is known to depend on nothing beyond each layer.
     if name != "fp8":
@@ -59,7 +59,7 @@ def load_model(original: Original, loader: Any, *args: Any, **call: Any) -> Any:
         )
     logger.info("ChunkFlow quantises to FP8 a layer at a time, as the whole model would not fit.")
     call["weight_load_plan"] = WeightLoadPlan(checkpoint_load_device=torch.device("cpu"))
-    token = _quantise_on.set(rank.device.torch_device)
+    token = _quantise_on.set(worker.device.torch_device)
     try:
         return original(loader, *args, **call)
     finally:
@@ -78,12 +78,12 @@ def _will_stream(call: dict[str, Any]) -> bool:
     return is_dit_component_name(name) and mode == "layerwise-offload"
 
 
-def _shortage(rank: Worker, call: dict[str, Any]) -> str | None:
+def _shortage(worker: Worker, call: dict[str, Any]) -> str | None:
     """What stands in the way of holding the whole model, and the cure."""
     dtype, meta = call["dtype"] or torch.bfloat16, torch.device("meta")
     empty = initialize_model(call["model_cls"], call["init_params"], dtype, meta)
-    needed, free = weight_sizes.bytes_outside(empty, ()), rank.device.free_bytes()
-    cap = rank.settings.memory if rank.settings else None
+    needed, free = weight_sizes.bytes_outside(empty, ()), worker.device.free_bytes()
+    cap = worker.settings.memory if worker.settings else None
     takes = f"That takes {format_size(needed)}"
     if needed > free:
         return f"{takes}, and {format_size(free)} is free. Free some"
