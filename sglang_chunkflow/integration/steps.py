@@ -39,6 +39,8 @@ def run_stage(original: Original, *args: Any, **kwargs: Any) -> Any:
     finally:
         if worker := current_worker():
             worker.steps.end_stage()
+            if worker.streamer:
+                worker.streamer.end_stage()
 
 
 def watch_blocks(worker: Worker, dits: Iterable[Any]) -> None:

@@ -113,7 +113,7 @@ class RequestState:
     # It ran out of memory, and this is its second attempt.
     at_minimum: bool = False
     runs: list[ComponentRun] = field(default_factory=list)
-    # The open one, and whether SGLang has said within this step that it is done with its model.
+    # The open one, and whether SGLang has said within a step that it is done with its model.
     run: ComponentRun | None = None
     is_released: bool = False
     # The stages outside denoising, which residents must sit through, and the memory in reach there.

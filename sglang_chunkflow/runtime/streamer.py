@@ -115,8 +115,6 @@ class Streamer:
         request, step = self.request, self._record_step()
         if run := request.run:
             self.runs.end_step(request, run, step)
-        if request.is_released:
-            self.end_run()
 
     def end_run(self) -> None:
         if run := self.runs.close(self.request):
@@ -212,6 +210,11 @@ class Streamer:
         if request.timer.in_step and self.may_alternate:
             request.is_released = True
         else:
+            self.end_run()
+
+    def end_stage(self) -> None:
+        """A DiT that was released within a step, and has not come back, is done."""
+        if self.request.is_released:
             self.end_run()
 
     def reserve(self, nbytes: int) -> None:

@@ -57,12 +57,15 @@ def test_dits_that_alternate_at_every_block_are_sent_once_a_pass(worker, pack, i
                     for manager in models[1 - turn].layerwise_offload_managers:
                         manager.release_after_use()
                     x = models[turn](x, [block]).tanh()
+        for manager in models[1].layerwise_offload_managers:
+            manager.release_after_use()
         return x
 
     expected = denoise([rank.dit(seed).to(rank.device) for seed in (0, 1)], first)
     for _ in range(2):
         rank.streamer.begin_request(RequestSize(1))
         assert torch.equal(steps.run_stage(denoise, models, first), expected)
+        assert rank.streamer.request.run is None
         assert rank.streamer.end_request().steps == 3
     stats = rank.stats()
     assert 0 < stats.wire_bytes_per_step <= 1.05 * stats.host_bytes
