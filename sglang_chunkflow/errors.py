@@ -8,4 +8,6 @@ class ChunkFlowError(ValueError):
 
 
 def says_out_of_memory(message: str) -> bool:
-    return bool(re.search(r"out ?of ?memory|can't allocate memory", message, re.IGNORECASE))
+    """In the words of torch, the CUDA driver, cuBLAS or cuDNN."""
+    words = r"out[ _]?of[ _]?memory|can't allocate memory|alloc(ation)?_failed"
+    return bool(re.search(words, message, re.IGNORECASE))

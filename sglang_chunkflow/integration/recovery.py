@@ -54,7 +54,7 @@ def execute(
             output = original(executor, stages, batch, server_args)
         except Exception as raised:
             error = raised
-        ran_out = error is not None and _is_out_of_memory(error)
+        ran_out = any(map(_is_out_of_memory, _with_causes(error)))
         # SGLang's warm-up finds out what fits by failing.
         may_retry = ran_out and streamer.request.could_use_less and not requests[0].is_warmup
         ranks = _ranks_that_say(worker, may_retry)
@@ -82,7 +82,15 @@ def collect_garbage() -> None:
     torch.cuda.empty_cache()
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def _with_causes(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or says_out_of_memory(str(error))
 
 
@@ -96,11 +104,8 @@ def _ranks_that_say(worker: Worker, yes: bool) -> list[int]:
 
 def _drop_intermediates(pipeline: Any, error: BaseException | None) -> None:
     """Those in the frames that it left, and in a causal VAE's cache, which only success clears."""
-    seen: list[BaseException] = []
-    while error is not None and error not in seen:
-        seen.append(error)
-        traceback.clear_frames(error.__traceback__)
-        error = error.__cause__ or error.__context__
+    for cause in _with_causes(error):
+        traceback.clear_frames(cause.__traceback__)
     for module in pipeline.modules.values():
         if hasattr(module, "_feat_map") or hasattr(module, "_enc_feat_map"):
             module.clear_cache()

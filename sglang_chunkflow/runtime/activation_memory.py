@@ -11,6 +11,8 @@ from sglang_chunkflow.planning.lru import MAX_SIZES, get_or_add
 
 _STAGES_A_REQUEST = 3
 _READER = "stages"
+# A failure may have been another process's doing, so this many successes in a row take one back.
+SUCCESSES_PER_FAILURE = 32
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,9 @@ class _Need:
     """What is known of one stage at one size."""
 
     nbytes: int | None = None
-    # Requests that ran out of memory with this stage in them, and whether the latest did.
+    # How often a request with this stage ran out of memory while its measurement was trusted.
     failures: int = 0
+    successes: int = 0
     is_in_doubt: bool = False
 
 
@@ -101,12 +104,16 @@ class ActivationMemory:
         for stage, nbytes in request.taken.items():
             need = self._need(stage)
             need.nbytes, need.is_in_doubt = max(nbytes, need.nbytes or 0), False
+            need.successes += 1
+            if need.failures and need.successes % SUCCESSES_PER_FAILURE == 0:
+                need.failures -= 1
 
     def doubt(self, request: StagePeaks) -> None:
         """It ran out of memory, so its stages get all the room until they are measured again."""
         for stage in request.begun:
             need = self._need(stage)
-            need.failures, need.is_in_doubt = need.failures + 1, True
+            need.failures += not need.is_in_doubt  # In doubt, it had all the room already.
+            need.successes, need.is_in_doubt = 0, True
 
     def _need(self, stage: StageKey) -> _Need:
         return get_or_add(self._needs, stage, _Need(), _STAGES_A_REQUEST * MAX_SIZES)

@@ -80,6 +80,7 @@ class Planner:
     def new_run(
         self, request: RequestState, group: ModelGroup, size: InputSize, reach_bytes: int
     ) -> ComponentRun:
+        """One that follows an open run keeps its lockstep, on which the ranks have agreed."""
         is_auto, is_free = self.settings.resident is None, not request.at_minimum
         run = ComponentRun(
             group,
@@ -90,7 +91,10 @@ class Planner:
             cache_bytes=group.wanted_cache_bytes * request.branches,
             search=ResidencySearch(move=is_auto and self._has_timings),
         )
-        run.can_share = is_free and request.lockstep is not None and self._may_share(request, run)
+        if request.run is not None:
+            run.can_share = request.run.can_share
+        elif is_free and request.lockstep is not None:
+            run.can_share = self._may_share(request, run)
         run.is_probing = is_auto and is_free and not self.activations.has_seen(run.stage)
         key = run.stage, self._weights_of(group).timed_bytes, run.can_share
         run.search = get_or_add(self.searches, key, run.search)

@@ -56,8 +56,8 @@ class RankSync:
     """One rank's side of the agreements. Past `propose`, only a sharded run exchanges anything."""
 
     def __init__(self, fetcher: Fetcher, gather: Gather, shard_group: ShardGroup | None) -> None:
-        # `None` unless the latest run was sharded.
-        self.shards: ShardGroup | None = None
+        # `None` unless the latest run was sharded, or the first is meant to be.
+        self.shards = shard_group
         # In a stage that the other ranks have no part in.
         self.is_alone = False
         self._fetcher, self._gather, self._shard_group = fetcher, gather, shard_group

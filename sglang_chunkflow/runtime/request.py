@@ -118,6 +118,7 @@ class RequestState:
     is_released: bool = False
     # The stages outside denoising, which residents must sit through, and the memory in reach there.
     idle_reach: dict[StageKey, int] = field(default_factory=dict)
+    # Even once they are freed, what was allocated among them may leave the memory in pieces.
     had_residents: bool = False
     # The running step's guidance branches, and what they hold while they wait for each other.
     branches: int = 1

@@ -139,7 +139,7 @@ def test_block_that_is_mostly_fp8_stays_raw():
 @pytest.mark.gpu
 @pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("cap", [16 * MIB, 32 * MIB, 75 * MIB, 128 * MIB])
-def test_allocator_never_holds_more_than_the_cap(cap, pack):
+def test_allocator_never_holds_more_than_the_cap(cap, pack, monkeypatch):
     from sglang_chunkflow.device.cuda import CudaDevice
 
     streamer = Streamer(CudaDevice(), Settings(memory=cap), yielding=False)
@@ -148,6 +148,7 @@ def test_allocator_never_holds_more_than_the_cap(cap, pack):
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda *_: None)  # Each stage does.
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     for _ in range(2):  # After the first step, `auto` fills the cap.
         run(streamer, model, range(8))

@@ -11,6 +11,7 @@ from sglang.multimodal_gen.runtime.pipelines_core.schedule_batch import Req
 from support.card import BLOCK_BYTES, MODEL_BYTES, Server, toy_margins  # noqa: F401
 
 from sglang_chunkflow.integration import lifecycle, recovery
+from sglang_chunkflow.runtime.activation_memory import SUCCESSES_PER_FAILURE
 from sglang_chunkflow.units import KIB
 
 RETRY = "runs this request again"
@@ -109,6 +110,46 @@ def test_room_grows_for_a_need_that_no_peak_shows(serve, caplog):
         caplog.clear()
         serve(server, activations=8 * KIB)
     assert RETRY not in caplog.text and server.stats.resident_bytes > MODEL_BYTES // 4
+
+
+@pytest.mark.parametrize(("shortages", "requests"), [(1, 3), (3, 2 * SUCCESSES_PER_FAILURE + 1)])
+def test_residents_return_once_another_process_has_left(serve, shortages, requests):
+    server = Server(8 * BLOCK_BYTES, blocks=8)
+
+    def resident_after(requests):
+        for _ in range(requests):
+            serve(server, activations=4 * KIB)
+        return server.stats.resident_bytes
+
+    usual = resident_after(3)
+    for _ in range(shortages):
+        resident_after(1)
+        server.card.capacity = BLOCK_BYTES + KIB
+        for _ in range(3):
+            with pytest.raises(torch.OutOfMemoryError):
+                resident_after(1)
+        server.card.capacity = 8 * BLOCK_BYTES
+    assert resident_after(requests) == usual > 0
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "cuMemHostRegister failed: CUDA_ERROR_OUT_OF_MEMORY",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    ],
+)
+def test_a_library_that_runs_out_behind_another_error_counts_too(serve, message):
+    server = Server(2 * MODEL_BYTES)
+    serve(server)
+    serve(server)
+
+    def stage():
+        if server.card.allocated_bytes():
+            raise RuntimeError("Error on rank 0") from RuntimeError(message)
+
+    assert serve(server, stage=stage) and server.streamer.request.at_minimum
 
 
 def test_the_second_attempt_starts_from_the_same_request(serve):

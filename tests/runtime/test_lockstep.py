@@ -41,13 +41,13 @@ class Toy:
         blocks = [toy.host(p, device, pack=pack, cacheable=["text"]) for p in self.parameters]
         self.model = self.streamer.add(blocks, 0)
         self.streamer.prepare()
-        self.calls = []
+        self.calls, self.tokens = [], 100
 
     def forward(self, name, order=range(BLOCKS), inside=lambda block: None):
         for block in order:
             main, text = self.parameters[block].values()
             cached = LazyKV(self.model.cache, name, block, lambda text=text: (text[0].clone(),))
-            self.streamer.enter(self.model, block, hidden(100), skip_cached=cached.is_ready)
+            self.streamer.enter(self.model, block, hidden(self.tokens), skip_cached=cached.is_ready)
             try:
                 self.calls.append((name, block))
                 inside(block)
@@ -215,6 +215,14 @@ def test_auto_does_not_share_without_room_for_the_second_branch(lockstep, shared
     device = CpuDevice()
     device.free_bytes = lambda: GIB
     assert Toy(device, resident=0, lockstep=lockstep).guided_step().lockstep == shared
+
+
+def test_a_run_that_grows_is_planned_for_the_lockstep_that_it_keeps():
+    model = Toy(resident=0)
+    model.guided_step()
+    model.tokens, model.streamer.device.free_bytes = 400, lambda: GIB
+    assert model.guided_step().lockstep
+    assert [run.can_share for run in model.streamer.request.runs] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Two ranks of a real server, through failures, cancels, lone stages and control calls."""
 
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -117,7 +118,8 @@ class TestShardedUlysses:
         with holding_a_request(served.server, tmp_path / "held"):
             ranks = served.server.client.stats()
         assert [(rank.rank, rank.last_request.steps) for rank in ranks] == [(0, 3), (1, 3)]
-        assert served.server.log.read_text().count("ChunkFlow is ready") == 1
+        log = served.server.log.read_text()
+        assert log.count("ChunkFlow is ready") == 1 and re.search(r"  On  .*sharding", log)
 
     @only_on("1.0.1")
     def test_a_cancel_keeps_the_residents_and_publishes_nothing(self, served):

@@ -51,7 +51,6 @@ def test_encoder_and_vae_are_offloaded_by_stock_with_its_tuning(served):
     ready = r"Layerwise offload ready for (\w+) .* resident=(\d+)/"
     assert dict(re.findall(ready, served.ours.log.read_text())) == {
         "text_encoder": "1",
-        "transformer": "0",
         "vae": "0",
     }
 
