@@ -79,7 +79,7 @@ def test_set_switch_merge_and_unmerge(pair, files, monkeypatch, settings, pooled
     assert both(lambda p: p.deactivate_lora_weights()) == base
     stats = made.rank.stats()
     assert stats.shared_host_bytes == pooled * stats.host_bytes
-    assert hooks_of(made.ours.modules["transformer"]).editor._draft._buffer is None
+    assert hooks_of(made.ours.modules["transformer"]).editor._scratch._buffer is None
 
 
 @each_setting

@@ -22,7 +22,8 @@ class ToyScheduler:
         self.worker = SimpleNamespace(rank=rank, pipeline=SimpleNamespace(modules={}))
         self.finished, self.slow_reads = 0, 0
         device = SimpleNamespace(name="toy")
-        StatsWriter(SimpleNamespace(device=device, meter=None, streamer=self), self, store).start()
+        worker = SimpleNamespace(device=device, meter=None, exchange=None, streamer=self)
+        StatsWriter(worker, self, store).start()
 
     def report(self, figures, *, timeline):
         figures.pauses = int(self.finished)
