@@ -62,10 +62,11 @@ def environment_beside_sglang(folder):
 def test_installed_package_runs_the_main_job(package, tmp_path):
     source, work = source_copy(tmp_path / "source"), tmp_path / "work"
     commands = environment_beside_sglang(tmp_path / "environment")
-    run(commands / "python", "-m", "pip", "install", "--no-deps", package(source), cwd=tmp_path)
+    variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    install = ["-m", "pip", "install", "--no-deps", package(source)]
+    run(commands / "python", *install, cwd=tmp_path, env=variables)
     shutil.rmtree(source)
     work.mkdir()
-    variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     where = "import sglang_chunkflow; print(sglang_chunkflow.__file__)"
     assert str(tmp_path) in run(commands / "python", "-c", where, cwd=work, env=variables)
 
