@@ -41,7 +41,7 @@ class Settings:
     slicing: bool | None = None
     host_memory: int | None = None
     cache_dir: Path | None = None
-    concurrency: int | None = 1
+    concurrency: int | None = None
 
 
 def _parse_switch(text: str) -> bool:
@@ -144,8 +144,7 @@ OPTIONS = (
         "concurrency",
         _parse_concurrency,
         "{auto,N}",
-        "most requests that share each fetch, or auto for as many as the link has time for "
-        "(default: 1)",
+        "most requests that share each fetch (default: auto, as many as the link has time for)",
     ),
     Option(
         "chunkflow_chunk_size",
@@ -333,8 +332,6 @@ def read_settings(arguments: Mapping[str, object]) -> Settings | None:
     read_exchange(given)  # So that every caller refuses the same mistakes.
     fields = _fields(given, OPTIONS)
     if SWITCH in given:
-        autos = dict.fromkeys(option.field for option in OPTIONS if option.key in given)
-        fields = autos | fields
         return Settings(**fields) if _parse(SWITCH, given[SWITCH], _parse_switch) else None
     if alone := given.keys() & {option.key for option in OPTIONS}:
         raise ChunkFlowError(f"{flag_of(min(alone))} has no effect alone: add --chunkflow.")

@@ -54,7 +54,7 @@ def test_defaults_and_auto_are_the_same():
     ("typed", "meant"), [(4, 4), (" 4 ", 4), ("64", 64), ("off", 1), (False, 1), ("AUTO", None)]
 )
 def test_concurrency(typed, meant):
-    assert read(concurrency=typed).concurrency == meant and read().concurrency == 1
+    assert read(concurrency=typed).concurrency == meant and read().concurrency is None
 
 
 @pytest.mark.parametrize("typed", ["65", "-1", "2.5", "on", True, "many", ""])

@@ -104,7 +104,12 @@ GROUPS = {
     "wan-14b-stock": Group(
         "wan-14b", [Request(_480P, 1), Request(_720P, 1)], [stock(24)], blocks=2
     ),
-    "wan-a14b": Group("wan-14b", [Request(_480P, 8)], [ours(24), ours(24, 28)], is_pair=True),
+    "wan-a14b": Group(
+        "wan-14b",
+        [Request(_480P, 8), Request(Shape(832, 480, 17), 4)],
+        [ours(24), ours(24, 28)],
+        is_pair=True,
+    ),
     "flux": Group(
         "flux-dev",
         [Request(_IMAGE, 4), Request(Shape(768, 768), 4)],

@@ -126,8 +126,6 @@ def _chunkflow_flags(args: argparse.Namespace) -> list[str]:
     given.pop(settings.SWITCH, None)
     if args.model_path is None and not given.keys() & {"chunkflow_resident", "chunkflow_memory"}:
         given["chunkflow_resident"] = 0  # The model fits, so `auto` would stream nothing.
-    if args.concurrency > 1:
-        given.setdefault("chunkflow_concurrency", "auto")
     return [f"{settings.flag_of(key)}={value}" for key, value in given.items()]
 
 

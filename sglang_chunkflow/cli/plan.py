@@ -110,8 +110,7 @@ def run(args: argparse.Namespace) -> int:
         raise ChunkFlowError("A plan always shows ChunkFlow and no offload. Leave out --chunkflow.")
     asked = settings.read_exchange(given)
     given.pop(settings.SWITCH, None)
-    # `auto` is the default of every flag but one.
-    given = {k: v for k, v in given.items() if _word(v) != "auto" or k == "chunkflow_concurrency"}
+    given = {key: value for key, value in given.items() if _word(value) != "auto"}
     flags = [
         part for key, value in given.items() for part in (settings.flag_of(key), value.strip())
     ]
@@ -122,8 +121,7 @@ def run(args: argparse.Namespace) -> int:
     hardware, service = _hardware(args), None
     question = Question(model.dit, model.parts, job, hardware, args.num_gpus, wanted, exchange)
     if args.concurrency:
-        picks = "chunkflow_concurrency" not in given
-        planned = plan_service(question, args.concurrency, picks_sharing=picks)
+        planned = plan_service(question, args.concurrency)
         question, service = planned.best.question, service_answer(model, planned, flags)
     advice = advise(question)
     if plot:

@@ -106,9 +106,9 @@ def _may_share(alone: Replica) -> bool:
     )
 
 
-def _sharing(alone: Replica, question: Question, clients: int, *, picks: bool) -> Replica:
+def _sharing(alone: Replica, question: Question, clients: int) -> Replica:
     """As many requests together as the user has set, or else as add throughput."""
-    limit = None if picks else question.settings.concurrency
+    limit = question.settings.concurrency
     replica = alone
     while _may_share(alone) and replica.together < min(clients, limit or AUTO_REQUESTS):
         if limit is None and replica.run.step.limit not in ("link", "disk"):
@@ -135,19 +135,16 @@ def _questions(question: Question) -> Iterator[tuple[int, Question]]:
             yield gpus // each, question._replace(gpus=each, hardware=own)
 
 
-def _layout(question: Question, replicas: int, clients: int, picks_sharing: bool) -> Layout:
+def _layout(question: Question, replicas: int, clients: int) -> Layout:
     try:
         options, best = compare_splits(question)
     except ChunkFlowError as error:
         return Layout(question, replicas, clients, refusal=str(error))
     ways = [Replica((run,), best) for run in judge(options, best).runs if run.shortage is None]
     if ways and ways[-1].run.way == "chunkflow":
-        ways[-1] = _sharing(ways[-1], question, -(-clients // replicas), picks=picks_sharing)
+        ways[-1] = _sharing(ways[-1], question, -(-clients // replicas))
     return Layout(question, replicas, clients, tuple(ways))
 
 
-def plan_service(question: Question, clients: int, *, picks_sharing: bool = True) -> Service:
-    """Unless it `picks_sharing`, the question's `--chunkflow-concurrency` stands."""
-    return Service(
-        tuple(_layout(one, count, clients, picks_sharing) for count, one in _questions(question))
-    )
+def plan_service(question: Question, clients: int) -> Service:
+    return Service(tuple(_layout(one, count, clients) for count, one in _questions(question)))

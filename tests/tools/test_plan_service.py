@@ -33,7 +33,7 @@ def test_many_clients_get_replicas_and_one_gets_all_the_gpus(plan):
 def test_requests_share_fetches_until_compute_is_the_limit(plan):
     answer = plan(f"{SLOW_LINK} --concurrency 8")
     shared = ways(answer)[1]
-    assert shared["flags"][-2:] == ["--chunkflow-concurrency", str(shared["together"])]
+    assert shared["flags"][-1] == "--chunkflow"
     assert 1 < shared["together"] < 8 and shared["limit"] == "compute"
     assert "not been timed" in answer["warnings"][-1]
     in_turn = ways(plan(f"{SLOW_LINK} --concurrency 8 --chunkflow-concurrency 1"))[1]
@@ -45,12 +45,12 @@ def test_requests_share_fetches_until_compute_is_the_limit(plan):
 @pytest.mark.parametrize(
     ("line", "together", "value"),
     [
-        (f"{SLOW_LINK} --concurrency 2", 2, "2"),
+        (f"{SLOW_LINK} --concurrency 2", 2, "--chunkflow"),
         (f"{SLOW_LINK} --concurrency 8 --chunkflow-concurrency 5", 5, "5"),
-        (f"{SLOW_LINK} --concurrency 2 --chunkflow-concurrency auto", 2, "auto"),
+        (f"{SLOW_LINK} --concurrency 2 --chunkflow-concurrency auto", 2, "--chunkflow"),
         (f"{SLOW_LINK} --concurrency 8 --chunkflow-slice on", 1, "on"),
         (f"{SLOW_LINK} --concurrency 8 --guidance on --chunkflow-lockstep off", 1, "off"),
-        (f"{SLOW_LINK} --concurrency 2 --gpus 2", 2, "2"),
+        (f"{SLOW_LINK} --concurrency 2 --gpus 2", 2, "--chunkflow"),
         (f"{SLOW_LINK} --concurrency 2 --gpus 2 --chunkflow-exchange v-first", 1, "v-first"),
         ("flux2 --gpu 4090 --link 6 --size 512x512 --concurrency 8", 1, "--chunkflow"),
     ],

@@ -7,12 +7,8 @@ from sglang_chunkflow.tools.plan import commands
 from sglang_chunkflow.tools.plan.answer import Answer
 from sglang_chunkflow.tools.plan.model import Model
 
-_SHARING = "--chunkflow-concurrency"
-
 
 def _way(model: Model, layout: Layout, way: Replica, given: Sequence[str]) -> Answer:
-    if way.together > 1 and _SHARING not in given:
-        given = [*given, _SHARING, str(way.together)]
     flags = [*model.flags, *commands.way_flags(way.run, way.option, given)]
     rate = layout.requests_per_s(way)
     return {
