@@ -13,6 +13,7 @@ from safetensors import safe_open
 
 from harness import machine
 from sglang_chunkflow.device import packing, unpack_kernel
+from sglang_chunkflow.device.packing import Unpacking
 from sglang_chunkflow.device.unpack_kernel import LAUNCH, Launch
 from sglang_chunkflow.tools.text import grid
 
@@ -28,6 +29,8 @@ MODELS = (
 TABLES = re.compile("embed|shared|lm_head|relative_attention_bias")
 # In BF16: an attention projection of FLUX, one of Wan 14B, and the fused QKV of Wan 14B.
 SIZES = (2 * 3072 * 3072, 2 * 5120 * 5120, 2 * 15360 * 5120)
+# A block of Wan 5B: eight projections, and the feed-forward's two.
+BLOCK = (2 * 3072 * 3072,) * 8 + (2 * 3072 * 14336,) * 2
 SWEEP = (
     Launch(2, 1, 64),
     Launch(4, 2, 64),
@@ -106,11 +109,24 @@ def time_unpack(
     for raw in raws:
         packed, layout = packing.pack(raw, dtype)
         out = ~raw
-        calls.append(partial(unpack_kernel.unpack, packed, layout, out, launch))
+        calls.append(partial(unpack_kernel.unpack, [Unpacking(packed, 0, layout, out)], launch))
         calls[-1]()
         if not torch.equal(out, raw):
             raise SystemExit(f"{launch} did not restore {len(raw)} bytes of {dtype}.")
     return (*time_calls(calls), layout)
+
+
+def time_block() -> list[list[str]]:
+    tensors = []
+    for size in BLOCK:
+        packed, layout = packing.pack(raw := gaussian(torch.bfloat16, size), torch.bfloat16)
+        tensors.append(Unpacking(packed, 0, layout, raw))
+    ways = {
+        "One launch": partial(unpack_kernel.unpack, tensors),
+        "One for each tensor": lambda: [unpack_kernel.unpack([tensor]) for tensor in tensors],
+    }
+    rows = [[way, *(f"{s * 1e6:.0f}" for s in time_calls([call]))] for way, call in ways.items()]
+    return [["A block of Wan 5B", "Unpack us", "Host us"], *rows]
 
 
 def report_speed(names: list[str], launches: tuple[Launch, ...]) -> None:
@@ -138,6 +154,7 @@ def report_speed(names: list[str], launches: tuple[Launch, ...]) -> None:
         grid(packs),
         "Every result was exact. A launch is tiles/warps/escapes.",
         grid(unpacks),
+        grid(time_block()),
         sep="\n\n",
     )
 
@@ -178,7 +195,7 @@ def report_sizes() -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--sweep", action="store_true", help="compare launch shapes, on BF16")
+    mode.add_argument("--sweep", action="store_true", help="compare launch shapes, on BF16 and FP8")
     mode.add_argument("--sizes", action="store_true", help="pack trained weights, on the CPU")
 
 
@@ -188,7 +205,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     machine.require_gpu("--sizes")
     if args.sweep:
-        report_speed(["BF16"], SWEEP)
+        report_speed(["BF16", "FP8"], SWEEP)
     else:
         report_speed(list(DTYPES), (LAUNCH,))
     return 0

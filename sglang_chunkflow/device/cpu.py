@@ -8,10 +8,11 @@ import random
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -124,12 +125,9 @@ class CpuDevice:
         finally:
             self._current = previous
 
-    def unpack(
-        self, packed: torch.Tensor, layout: packing.Layout | None, out: torch.Tensor
-    ) -> None:
-        self._current.submit(
-            lambda: packing.unpack(packed, layout, out) if layout else out.copy_(packed)
-        )
+    def unpack(self, tensors: Sequence[packing.Unpacking]) -> None:
+        for tensor in tensors:
+            self._current.submit(partial(_unpack, tensor))
 
     def advance(self, until: Callable[[], bool]) -> None:
         """Run queued work until the condition holds, and by chance a little more."""
@@ -197,3 +195,10 @@ class CpuDevice:
 
     def end_range(self, handle: int) -> None:
         pass
+
+
+def _unpack(tensor: packing.Unpacking) -> None:
+    if tensor.layout is None:
+        tensor.out.copy_(tensor.packed)
+    else:
+        packing.unpack(tensor.packed, tensor.layout, tensor.out)

@@ -4,7 +4,7 @@ import logging
 import os
 import platform
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 from sglang_chunkflow.device import unpack_kernel
 from sglang_chunkflow.device.bounce import PIECE_BYTES, BounceBuffer
-from sglang_chunkflow.device.packing import Layout
+from sglang_chunkflow.device.packing import Unpacking
 
 logger = logging.getLogger(__name__)
 
@@ -110,11 +110,8 @@ class CudaDevice:
     def on_stream(self, stream: CudaStream) -> AbstractContextManager[object]:
         return torch.cuda.stream(stream._stream)
 
-    def unpack(self, packed: torch.Tensor, layout: Layout | None, out: torch.Tensor) -> None:
-        if layout is None:
-            out.copy_(packed)
-        else:
-            unpack_kernel.unpack(packed, layout, out)
+    def unpack(self, tensors: Sequence[Unpacking]) -> None:
+        unpack_kernel.unpack(tensors)
 
     def upload(self, source: torch.Tensor) -> torch.Tensor:
         target = torch.empty_like(source, device=self.torch_device)

@@ -9,6 +9,7 @@ of its own, in the same rows.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -134,6 +135,19 @@ class Layout:
         return -(-(self.escapes_at + 2 * self.escapes) // ROW_BYTES) * ROW_BYTES
 
 
+class Unpacking(NamedTuple):
+    """Packed bytes within a buffer, and where they are restored to. Without a layout, raw ones."""
+
+    buffer: Tensor
+    at: int
+    layout: Layout | None
+    out: Tensor
+
+    @property
+    def packed(self) -> Tensor:
+        return self.buffer.narrow(0, self.at, (self.layout or self.out).nbytes)
+
+
 def pack(raw: Tensor, dtype: torch.dtype) -> tuple[Tensor, Layout] | None:
     """Pack the flat bytes of a `dtype` tensor, on their device.
 
@@ -151,7 +165,7 @@ def pack(raw: Tensor, dtype: torch.dtype) -> tuple[Tensor, Layout] | None:
 
 def unpack(packed: Tensor, layout: Layout, out: Tensor) -> None:
     """Restore the raw bytes into the first `layout.raw_bytes` of `out`."""
-    check_buffers(packed, layout, out)
+    check_buffers(packed.numel(), layout, out.numel())
     dense, packed_tail, headers, escapes = _split_packed(packed, layout)
     tiles, tail = _split_raw(out, layout)
     tail.copy_(packed_tail)
@@ -241,11 +255,11 @@ def _unpack_fp8(dense: Tensor, headers: Tensor, escapes: Tensor, tiles: Tensor) 
         fp8_codes.decode(tiles[piece], tops[piece], nibbles)
 
 
-def check_buffers(packed: Tensor, layout: Layout, out: Tensor) -> None:
-    if packed.numel() < layout.nbytes or out.numel() < layout.raw_bytes:
+def check_buffers(packed_bytes: int, layout: Layout, out_bytes: int) -> None:
+    if packed_bytes < layout.nbytes or out_bytes < layout.raw_bytes:
         raise ValueError(
             f"Unpacking takes {layout.nbytes} bytes to {layout.raw_bytes}, "
-            f"but the buffers hold {packed.numel()} and {out.numel()}."
+            f"but the buffers hold {packed_bytes} and {out_bytes}."
         )
 
 

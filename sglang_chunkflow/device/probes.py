@@ -128,7 +128,7 @@ def load_kernels(device: Device, dtypes: Iterable[torch.dtype]) -> None:
             raw = sample.to(dtype).view(torch.uint8).to(device.torch_device)
             packed, restored = packing.pack(raw, dtype), ~raw
             assert packed is not None, "Gaussian values always shrink"
-            device.unpack(*packed, restored)
+            device.unpack([packing.Unpacking(packed[0], 0, packed[1], restored)])
             device.current_stream().synchronize()
             if not torch.equal(restored, raw):
                 raise ChunkFlowError(

@@ -1,13 +1,13 @@
 """What streaming needs from a device."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
 
-from sglang_chunkflow.device.packing import Layout
+from sglang_chunkflow.device.packing import Unpacking
 
 # Opaque: only the device that made one can use it.
 Event = Any
@@ -63,8 +63,8 @@ class Device(Protocol):
     def on_stream(self, stream: Any) -> AbstractContextManager[object]:
         """Makes one of this device's streams the current one."""
 
-    def unpack(self, packed: torch.Tensor, layout: Layout | None, out: torch.Tensor) -> None:
-        """Restore device bytes on the current stream. Without a layout they are just copied."""
+    def unpack(self, tensors: Sequence[Unpacking]) -> None:
+        """Restore device bytes on the current stream. A call costs the host time, so send many."""
 
     def upload(self, source: torch.Tensor) -> torch.Tensor:
         """A copy on the device of flat host bytes, pinned or not. They are read when it returns."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sglang_chunkflow.device.packing import Unpacking
 from sglang_chunkflow.device.protocol import Event, Stream
 from sglang_chunkflow.fetch.copies import BlockCopies, Copy
 from sglang_chunkflow.fetch.copy_stream import CopyStream
@@ -81,8 +82,6 @@ class _RawFetch:
 
 # A copy, and where its raw bytes go.
 _Move = tuple[Copy, torch.Tensor]
-# The same, after the device bytes that it is unpacked from.
-_Unpacking = tuple[torch.Tensor, Copy, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class _Recipe:
     """How to fill the lane for a block. Its addresses never change, so it is worked out once."""
 
     streamed: list[_Move]
-    kept: list[_Unpacking]
+    kept: list[Unpacking]
     weights: list[Weight]
     views: list[torch.Tensor]
 
@@ -139,7 +138,8 @@ class PackedFeed:
         at = segment.nbytes
         for resident in self.residents.packed(block):
             bundle = resident.stored.bundle
-            recipe.kept.append((resident.place, resident.copy, lane.narrow(0, at, bundle.nbytes)))
+            out = lane.narrow(0, at, bundle.nbytes)
+            recipe.kept.append(Unpacking(resident.place, 0, resident.copy.layout, out))
             recipe.weights.extend(bundle.weights)
             recipe.views.extend(weight.view(lane, at) for weight in bundle.weights)
             at += bundle.nbytes
@@ -194,26 +194,19 @@ class _PackedFetch:
         if self._is_bound:
             unbind(self._recipe.weights, self._feed.lane.device)
 
-    def _unpack(self, compute: Stream, kept: Sequence[_Unpacking]) -> None:
+    def _unpack(self, compute: Stream, kept: Sequence[Unpacking]) -> None:
         copy_stream, staging = self._feed.copy_stream, self._feed.staging
         waiting = copy_stream.trace.begin("wait", self.block, compute)
         if self._arrived is not None:
             compute.wait(self._arrived)
         copy_stream.trace.end(waiting)
         unpacking = copy_stream.trace.begin("unpack", self.block, compute, waiting and waiting.end)
-        arrived = [
-            (staging.narrow(0, slot.start, copy.wire_bytes), copy, target)
-            for (copy, target), slot in self._sent
-        ]
-        for source, copy, target in arrived:
-            copy_stream.device.unpack(source, copy.layout, target)
-        read_until = compute.record() if arrived else None
+        tensors = [Unpacking(staging, s.start, copy.layout, out) for (copy, out), s in self._sent]
+        tensors += kept
+        copy_stream.device.unpack(tensors)
+        read_until = compute.record() if self._sent else None
         for _, slot in self._sent:
             slot.read_until, slot.in_use = read_until, False
         self._sent = []
-        for source, copy, target in kept:
-            copy_stream.device.unpack(source, copy.layout, target)
         if unpacking:
-            copy_stream.trace.end(
-                unpacking, sum(copy.raw_bytes for _, copy, _ in (*arrived, *kept))
-            )
+            copy_stream.trace.end(unpacking, sum(tensor.out.numel() for tensor in tensors))

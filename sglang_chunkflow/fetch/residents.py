@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import torch
 
+from sglang_chunkflow.device.packing import Unpacking
 from sglang_chunkflow.fetch.copies import Copy
 from sglang_chunkflow.fetch.copy_stream import CopyStream
 from sglang_chunkflow.fetch.model import ModelGroup
@@ -148,7 +149,7 @@ class Residents:
                 staging = stream.allocate(bundle.copy.wire_bytes)
                 stream.send(block, bundle.copy, staging, 0)
                 stream.drain()
-                stream.device.unpack(staging, bundle.copy.layout, bundle.place)
+                stream.device.unpack([Unpacking(staging, 0, bundle.copy.layout, bundle.place)])
                 del staging
             stream.drain()
             self.bind(block)

@@ -50,7 +50,7 @@ class StoredBundle:
         if self.layout is None:
             return device.upload(self.held)
         raw = torch.empty(self.bundle.nbytes, dtype=torch.uint8, device=device.torch_device)
-        device.unpack(device.upload(self.held), self.layout, raw)
+        device.unpack([packing.Unpacking(device.upload(self.held), 0, self.layout, raw)])
         device.current_stream().synchronize()
         return raw
 

@@ -42,8 +42,8 @@ class Clocked(CpuDevice):
         stream = stream or self.current_stream()
         self.clocks[stream] = stream.timestamp() + ms
 
-    def unpack(self, packed, layout, out):
-        self.spend(len(out) / (1024 * KIB))
+    def unpack(self, tensors):
+        self.spend(sum(len(tensor.out) for tensor in tensors) / (1024 * KIB))
 
     def timestamp(self):
         return self.current_stream().timestamp()
