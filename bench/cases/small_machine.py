@@ -173,7 +173,7 @@ class Timer:
         group, pool = self._group, self._pool
         arms = [arm.spec for arm in group.arms if not arm.only or request.shape in arm.only]
         results = {spec: Result() for spec in arms}
-        # A size's first request compiles, and finds out what fits. Two steps reach both experts.
+        # A size's first request compiles, and finds out what fits. A second step keeps residents.
         first = replace(request, steps=1 + group.is_pair)
         for spec in arms:
             began = time.perf_counter()
@@ -291,6 +291,9 @@ def measure(group: Group, args: argparse.Namespace, scratch: Path) -> list[Row]:
             for arm in together:
                 launch(arm)
             pool.wait_ready()
+            for spec in (arm.spec for arm in together if arm.spec not in pool.failures):
+                seconds, peak = pool[spec].loading_s, pool[spec].loading_peak_bytes / GIB
+                print(f"{spec.name} loaded in {seconds:.1f} s and {peak:.1f} GiB.", flush=True)
         if blocks := sorted(cache.glob("*/*.block"))[:_PROBED_FILES]:
             print(f"The disk reads {disk_bytes_per_s(blocks) / 1e9:.2f} GB/s.", flush=True)
         for request in group.requests:

@@ -57,6 +57,11 @@ class ModelGroup:
     def sizes(self) -> BlockSizes:
         return HashedSizes(block for model in self.models for block in model.sizes)
 
+    @cached_property
+    def architecture(self) -> int:
+        """Equal for groups whose weights have the same shapes, as Wan2.2's experts' have."""
+        return hash(tuple((w.name, w.shape) for block in self.blocks for w in block.weights))
+
     @property
     def variant(self) -> Hashable:
         return tuple(model.variant for model in self.models)

@@ -123,7 +123,7 @@ class Planner:
             if not run.can_share:
                 logger.info("ChunkFlow runs guidance branches in turn, as memory may not hold two.")
         run.is_probing = is_auto and is_free and not self.activations.has_seen(run.stage)
-        kind = run.stage.kind, self._weights_of(group).timed_bytes, run.can_share
+        kind = group.key, run.stage.kind, self._weights_of(group).timed_bytes, run.can_share
         run.search = get_or_add(self.searches, (kind, size.key), run.search)
         if request.peaks.is_on and is_free:
             run.search.borrow(

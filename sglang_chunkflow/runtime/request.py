@@ -102,7 +102,7 @@ class ComponentRun:
     @property
     def stage(self) -> StageKey:
         passes = "shared" if self.is_shared else self.branches
-        kind = self.group.key, self.group.variant, passes, self.is_sliced
+        kind = self.group.architecture, self.group.variant, passes, self.is_sliced
         return StageKey(kind, self.size.key)
 
     def passes_of(self, step: Step) -> int:

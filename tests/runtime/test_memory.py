@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import toy
 from support.card import BLOCK_BYTES, MODEL_BYTES, Card, Server, toy_margins  # noqa: F401
-from support.streamers import run
+from support.streamers import add_model, run
 
 from sglang_chunkflow.device.peaks import Peaks
 from sglang_chunkflow.fetch.residents import SLABS
@@ -205,6 +205,15 @@ def test_with_memory_for_one_expert_each_has_it_all_in_its_turn():
     for _ in range(3):
         sent = server.request(activations=KIB)
     assert sent[:3] == [0] * 3 and sent[3] > 0 and sent[4:] == [0] * 2
+
+
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_a_second_expert_is_fetched_once_if_it_has_the_shapes_of_the_first(is_alike):
+    server = Server(MODEL_BYTES + 16 * KIB, models=1 + is_alike)
+    if not is_alike:
+        server.models.append(add_model(server.streamer, [BLOCK_BYTES // 2] * 64)[0])
+    sent = server.request(activations=KIB)
+    assert sent[1] > 0 and (sent[4] == 0) == is_alike
 
 
 @pytest.mark.parametrize("turns", ["step", "block"])
