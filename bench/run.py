@@ -27,6 +27,7 @@ BENCHMARKS = {
     "ranks": Benchmark("ranks", "host memory and traffic on several ranks"),
     "small-card": Benchmark("small_card", "a full-size model on a 24 GB card"),
     "small-machine": Benchmark("small_machine", "whole requests under caps on GPU and host memory"),
+    "small-steps": Benchmark("small_steps", "link-bound steps: plain, under cache-dit and in FP8"),
     "load": Benchmark("load", "throughput and latency against the number of clients"),
     "soak": Benchmark("soak", "many mixed requests: right outputs, and flat memory"),
     "packing": Benchmark("packing", "the speed and sizes of lossless packing", False),
