@@ -192,7 +192,8 @@ class Dispatcher:
         if first.settings != request_fields.settings_of(request):
             return False
         running = [each.step.pixels for each in self._waiting if each.step]
-        return streamer.admits(running, request_fields.pixels_of(request))
+        is_last = len(self._scheduler.waiting_queue) == 1
+        return streamer.admits(running, request_fields.pixels_of(request), is_last=is_last)
 
     # Inside a dispatch
 

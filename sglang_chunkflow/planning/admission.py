@@ -8,18 +8,33 @@ from sglang_chunkflow.settings import Settings
 
 # The most requests that `auto` runs together.
 AUTO_REQUESTS = 8
-# The link is the limit while compute takes less than this share of a fetch.
-_LINK_BOUND = 0.85
+# Sharing pays while compute is less than this share of the time. A second request doubles the
+# first one's steps, and later ones add ever less, so it must gain more than they.
+_FIRST_PAYS, _MORE_PAYS = 0.85, 0.9
+# Compute hides a fetch of up to this share of its time.
+_HIDDEN = 0.85
 # A step that waited for more than this share of its time went at the pace of its fetches.
 _WAITED = 0.1
 # After memory could not hold some requests, this many go by before as much is tried again.
 CROWDED_REQUESTS = 32
 
 
-class _Pace(NamedTuple):
-    """What the latest steady step took to fetch its weights, and to compute."""
+class LinkTimes(NamedTuple):
+    """The link's time for a step's plan, and for what could change places with its residents."""
 
+    step_ms: float
+    # All of the encoders, and as many bytes as the plan has left room for.
+    encoders_ms: float = 0
+    room_ms: float = 0
+
+
+class _Pace(NamedTuple):
+    """What the latest steady step says of any other."""
+
+    # For the weights that memory has no room for, however it is divided, and for the encoders'.
     fetch_ms: float
+    encoders_ms: float
+    unpack_ms: float
     ms_per_pixel: float
 
 
@@ -29,29 +44,44 @@ class Admission:
     def __init__(self, settings: Settings) -> None:
         self._limit = settings.concurrency
         self._pace: _Pace | None = None
+        self._steps = 0
         self._crowded_pixels = self._crowded_requests = 0
 
-    def admits(self, running: Sequence[int], waiting: int) -> bool:
+    def admits(self, running: Sequence[int], waiting: int, *, is_last: bool = False) -> bool:
+        """The last in the queue may be one too many, as it alone would wait for all the others."""
         if len(running) >= (self._limit or AUTO_REQUESTS):
             return False
         if self._crowded_requests and sum(running) + waiting >= self._crowded_pixels:
             return False
-        if self._limit is not None:
+        if self._limit is not None or self._pays(running, waiting):
             return True
-        if self._pace is None:
-            return False
-        # Where compute is the limit, sharing would only delay those that came first.
-        compute_ms = max(sum(running), waiting) * self._pace.ms_per_pixel
-        return compute_ms < _LINK_BOUND * self._pace.fetch_ms
+        return is_last and len(running) > 1 and self._pays(running[:-1], waiting)
 
-    def learn(self, step: StepTimes, pixels: int, link_ms: float) -> None:
-        """`link_ms` is what the link needs for its plan. A disk may have been slower."""
-        has_waited = step.wait_ms > _WAITED * step.step_ms
+    def hidden_ms(self, pixels: int) -> float:
+        """The fetch that a step of this size would hide."""
+        return _HIDDEN * pixels * self._pace.ms_per_pixel if self._pace else 0
+
+    def learn(self, step: StepTimes, pixels: int, link: LinkTimes) -> None:
+        # A disk may have been slower than the link.
+        own_ms = step.step_ms if step.wait_ms > _WAITED * step.step_ms else link.step_ms
+        fetch_ms = max(0, own_ms + link.encoders_ms - link.room_ms)
         compute_ms = step.step_ms - step.wait_ms - step.unpack_ms
-        self._pace = _Pace(step.step_ms if has_waited else link_ms, compute_ms / max(1, pixels))
+        self._pace = _Pace(fetch_ms, link.encoders_ms, step.unpack_ms, compute_ms / max(1, pixels))
 
     def note_no_room(self, pixels: int) -> None:
         self._crowded_pixels, self._crowded_requests = pixels, CROWDED_REQUESTS
 
-    def end_request(self) -> None:
-        self._crowded_requests = max(0, self._crowded_requests - 1)
+    def end_request(self, steps: int = 0) -> None:
+        self._crowded_requests, self._steps = max(0, self._crowded_requests - 1), steps
+
+    def _pays(self, running: Sequence[int], waiting: int) -> bool:
+        """Where compute is the limit, sharing would only delay those that came first."""
+        if (pace := self._pace) is None:
+            return False
+        pixels = max(sum(running), waiting)
+        compute_ms = pixels * pace.ms_per_pixel
+        step_ms = max(compute_ms + pace.unpack_ms, pace.fetch_ms - pace.encoders_ms)
+        if self._steps:  # Each request waits once for the encoders' weights that have no room.
+            encoding_ms = min(pace.encoders_ms, max(0, pace.fetch_ms - self.hidden_ms(pixels)))
+            step_ms += len(running) * encoding_ms / self._steps
+        return compute_ms < (_MORE_PAYS if running[1:] else _FIRST_PAYS) * step_ms

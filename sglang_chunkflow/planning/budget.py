@@ -71,10 +71,14 @@ def scaled_bytes(measured: Mapping[Size, int], size: Size) -> int | None:
     return None if nearest is None else int(ratios[nearest] * measured[nearest])
 
 
+def may_fill_memory(settings: Settings) -> bool:
+    """Whoever limits the DiT is saving memory."""
+    return settings.resident is None and settings.memory is None
+
+
 def keeps_encoders(settings: Settings, fetch_ms: float, denoise_ms: float) -> bool:
-    """Whoever limits the DiT is saving memory, and a long request would hardly gain."""
-    is_free = settings.resident is None and settings.memory is None
-    return is_free and fetch_ms >= ENCODER_WORTH * denoise_ms
+    """A long request would hardly gain."""
+    return may_fill_memory(settings) and fetch_ms >= ENCODER_WORTH * denoise_ms
 
 
 def _growth(old: Size, new: Size) -> float:

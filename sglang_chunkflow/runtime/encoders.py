@@ -72,6 +72,18 @@ class EncoderStreamer:
 
     def preload(self, room: int) -> None:
         """Between requests: as many residents as fit in `room`."""
+        self._fill(room, self.fetcher.preload)
+
+    def reserve(self, room: int) -> None:
+        """The same, but each arrives with its layer's next fetch."""
+        self._fill(room, self.fetcher.residents.move_to)
+
+    def forget_host_bytes(self) -> None:
+        """Before the host store changes."""
+        self.shrink(0)
+        self.fetcher.forget_host_bytes()
+
+    def _fill(self, room: int, allocate: Callable[[ModelGroup, Plan], None]) -> None:
         self.close()
         plans: dict[ModelGroup, Plan] = {}
         # The smallest first, as a whole encoder that is resident needs no copies launched at all.
@@ -81,14 +93,9 @@ class EncoderStreamer:
             self.fetcher.residents.trim_to(group, plans[group])
         try:
             for group, plan in plans.items():
-                self.fetcher.preload(group, plan)
+                allocate(group, plan)
         except torch.OutOfMemoryError:
             self._drop_all()
-
-    def forget_host_bytes(self) -> None:
-        """Before the host store changes."""
-        self.shrink(0)
-        self.fetcher.forget_host_bytes()
 
     def _open_buffers(self, group: ModelGroup) -> None:
         self.close()

@@ -29,7 +29,7 @@ class MemoryManager:
     ) -> None:
         # The latest run's plan, and the residents of other groups that stayed beside it.
         self.plan: Plan | None = None
-        self.bytes_beside = 0
+        self.bytes_beside = self._room_beside = 0
         self._fetcher, self._residents, self._sync = fetcher, fetcher.residents, sync
         self._encoders, self._wants_cache = encoders, wants_cache
         # Whether `preload` may have left residents on disk, and how many blocks have them since.
@@ -54,7 +54,7 @@ class MemoryManager:
     def open(self, run: ComponentRun, plan: Plan, fallback: Plan, room_beside: int) -> Plan:
         """Returns `fallback` if any rank that it shards with could not allocate `plan`."""
         group, shards = run.group, self._sync.shards
-        self._shrink(self._others(group), room_beside)
+        self._leave_beside(group, room_beside)
         return self._apply(
             group,
             plan,
@@ -64,7 +64,7 @@ class MemoryManager:
 
     def move(self, run: ComponentRun, plan: Plan, fallback: Plan, room_beside: int) -> Plan:
         """The same between two blocks of an open run."""
-        self._shrink(self._others(run.group), room_beside)
+        self._leave_beside(run.group, room_beside)
         if plan == self.plan:
             self.bytes_beside = self._residents.nbytes - plan.resident_bytes
             return plan
@@ -104,6 +104,15 @@ class MemoryManager:
         self._encoders.preload(max(0, room - self._residents.nbytes))
         self._is_preloading, self._preloaded_blocks = True, 0
 
+    def reserve_for_encoders(self, room: int) -> None:
+        """As a request begins. They keep what they fetch, if the latest run left room for it.
+
+        A rank under load never idles, so nothing else would give them residents.
+        """
+        room = min(room - self._residents.nbytes, self._room_beside - self.bytes_beside)
+        if room > self._encoders.resident_bytes:
+            self._encoders.reserve(room)
+
     def preload_next(self) -> bool:
         """While the rank idles: one block's residents from disk. False once there are no more."""
         if not self._is_preloading:
@@ -135,8 +144,9 @@ class MemoryManager:
         for model in group.models:
             model.unpack()
 
-    def _others(self, group: ModelGroup) -> list[ModelGroup]:
-        return [other for other in self._fetcher.groups if other is not group]
+    def _leave_beside(self, group: ModelGroup, room: int) -> None:
+        self._room_beside = room
+        self._shrink([other for other in self._fetcher.groups if other is not group], room)
 
     def _shrink(self, groups: Sequence[ModelGroup], room: int) -> None:
         """Until these groups' and the encoders' residents fit in `room`. First groups go first."""

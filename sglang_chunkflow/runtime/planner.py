@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from sglang_chunkflow.fetch.model import ModelGroup
 from sglang_chunkflow.planning import budget
-from sglang_chunkflow.planning.admission import Admission
+from sglang_chunkflow.planning.admission import Admission, LinkTimes
 from sglang_chunkflow.planning.forecast import Rates, forecast_ms
 from sglang_chunkflow.planning.lru import get_or_add
 from sglang_chunkflow.planning.residency import (
@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 _SAME_SIZE = 0.02
 # A size that needed slices is tried whole again after this many requests, as memory may be back.
 SLICED_REQUESTS = 32
+# Encoders get the DiT's room by quarters of their size, so that noise in a timing moves no weights.
+_ENCODER_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Planner:
         self.fixed_bytes = 0
         # What the exchange's caches take of the cap. Free memory counts them as activations.
         self.reserved_bytes = 0
+        # All of the encoders as they are fetched, and whether the latest request says to keep them.
+        self.encoder_bytes, self._keeps_encoders = 0, False
         # The most that the link has been seen to carry.
         self.link_bytes_per_s = link_bytes_per_s
         self.activations, self.admission = ActivationMemory(), Admission(settings)
@@ -174,13 +178,20 @@ class Planner:
             return 0
         return budget.spare_room(self.settings, self.fixed_bytes, request.idle_reach[stage], needed)
 
-    def encoder_room(self, request: RequestState, wire_bytes: int, *, is_on_disk: bool) -> int:
-        """For all residents while the rank idles, if encoders are to have any. They run first."""
+    def encoder_room(self, request: RequestState) -> int:
+        """For all residents until the encoders have run, if those are to have any."""
+        return self.idle_room(request, request.first_stage) if self._keeps_encoders else 0
+
+    def may_trade(self, group: ModelGroup) -> bool:
+        """Whether the group and the encoders could have each other's room."""
+        return budget.may_fill_memory(self.settings) and not group.is_on_disk
+
+    def weigh_encoders(self, request: RequestState, wire_bytes: int, *, is_on_disk: bool) -> None:
+        """Against the steps of a request that has ended."""
         denoise_ms = sum(step.times.step_ms for step in request.timer.steps if step.times)
-        fetch_ms = math.inf if is_on_disk else 1e3 * wire_bytes / self.link_bytes_per_s
-        if not budget.keeps_encoders(self.settings, fetch_ms, denoise_ms * self._has_timings):
-            return 0
-        return self.idle_room(request, request.first_stage)
+        fetch_ms = math.inf if is_on_disk else self._link_ms(wire_bytes)
+        self.encoder_bytes, denoise_ms = wire_bytes, denoise_ms * self._has_timings
+        self._keeps_encoders = budget.keeps_encoders(self.settings, fetch_ms, denoise_ms)
 
     def estimate_bytes(self, request: RequestState) -> int | None:
         """The least memory in reach with which its latest stage would run."""
@@ -204,11 +215,15 @@ class Planner:
             if self._has_timings and times.copied_bytes and not step.traffic.gathered:
                 self.link_bytes_per_s = max(self.link_bytes_per_s, 1e3 * rates.link_bytes_per_ms)
             if step.conditions:
-                search, plan, passes = step.conditions
+                search, plan, passes, room = step.conditions
                 search.learn(plan, times, rates.with_work_of(times, passes))
                 if self._has_timings and step.pixels:
-                    link_ms = 1e3 * passes * plan.wire_bytes / self.link_bytes_per_s
-                    self.admission.learn(times, step.pixels, link_ms)
+                    beside = () if room is None else (self.encoder_bytes, room)
+                    link = LinkTimes(*map(self._link_ms, (passes * plan.wire_bytes, *beside)))
+                    self.admission.learn(times, step.pixels, link)
+
+    def _link_ms(self, nbytes: int) -> float:
+        return 1e3 * nbytes / self.link_bytes_per_s
 
     @property
     def _held_bytes(self) -> int:
@@ -225,7 +240,23 @@ class Planner:
         is_unknown = needed is None and (not run.is_shared or self.activations.has_seen(run.stage))
         share = 0 if is_unknown and self.settings.resident is None else self._share(run.group)
         plan = fit_plan(sizes, share, room, cache_bytes=cache_bytes, prefer_cache=prefer_cache)
-        return run.search.choose(sizes, room, plan) if share is None else plan
+        if share is not None:
+            return plan
+        if run.is_shared and (given := self._room_to_give(request, run, plan, room)):
+            room = self._budget(run.group, run.reach_bytes - given, needed or guess)
+            return fit_plan(sizes, None, room, cache_bytes=cache_bytes, prefer_cache=prefer_cache)
+        return run.search.choose(sizes, room, plan)
+
+    def _room_to_give(
+        self, request: RequestState, run: ComponentRun, fullest: Plan, room: int
+    ) -> int:
+        """Shared steps can hide a longer fetch, whereas every request waits for the encoders'."""
+        if not (self.encoder_bytes and self.may_trade(run.group)):
+            return 0
+        hidden_bytes = self.admission.hidden_ms(request.size.pixels) * self.link_bytes_per_s / 1e3
+        part = -(-self.encoder_bytes // _ENCODER_PARTS)
+        parts = min(max(0, int(hidden_bytes) - fullest.wire_bytes) // part, _ENCODER_PARTS)
+        return parts and min(self.encoder_bytes, room - fullest.device_bytes + parts * part)
 
     def _budget(self, group: ModelGroup, reach_bytes: int, activations: int) -> int:
         held = self._held_bytes

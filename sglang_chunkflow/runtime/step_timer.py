@@ -31,6 +31,8 @@ class Conditions(NamedTuple):
     plan: Plan
     # How often it fetched each block.
     passes: int
+    # The room beside the plan, or `None` if encoders could have no residents in it.
+    room_beside: int | None = None
 
 
 @dataclass(eq=False)

@@ -159,7 +159,11 @@ class Streamer:
         self.planner.learn(self.request.timer.read(wait=True))
         breakdown = self._reporter.finish(self.request)
         is_settled = all(run.search.is_final for run in self.request.runs)
-        self.planner.admission.end_request()
+        self.planner.admission.end_request(len(self.request.timer.steps))
+        encoders = self.encoders
+        self.planner.weigh_encoders(
+            self.request, encoders.wire_bytes, is_on_disk=encoders.is_on_disk
+        )
         self._host_copies.end_request(is_settled=is_settled)
         self._is_preload_due = True
         return breakdown
@@ -295,10 +299,10 @@ class Streamer:
             member.timer.current, member.is_released = shared.timer.last, False
             member.predicted_step_ms = shared.predicted_step_ms
 
-    def admits(self, running: Sequence[int], waiting: int) -> bool:
+    def admits(self, running: Sequence[int], waiting: int, *, is_last: bool = False) -> bool:
         """Whether a request should join others. Each is given as the pixels of all its passes."""
         self.planner.learn(self._holder.timer.read(wait=False))
-        return self.planner.admission.admits(running, waiting)
+        return self.planner.admission.admits(running, waiting, is_last=is_last)
 
     @contextmanager
     def pause(self, *, timed: bool = True) -> Iterator[None]:
@@ -489,6 +493,8 @@ class Streamer:
         request.idle_reach[stage] = self.memory.reach_bytes()
         room = self.planner.idle_room(request, stage)
         self.memory.shrink(room, just_ran=just_ran)
+        if stage == request.first_stage:
+            self.memory.reserve_for_encoders(self.planner.encoder_room(request))
         request.had_residents |= self.memory.holds_residents
         request.peaks.begin(stage)
 
@@ -502,9 +508,7 @@ class Streamer:
             plan = planner.next_plan(request, run)
             plans.append((run.group, plan, planner.room_beside(request, run, plan)))
         self.memory.preload(plans, self._idle_room())
-        encoders = self.encoders
-        room = planner.encoder_room(request, encoders.wire_bytes, is_on_disk=encoders.is_on_disk)
-        self.memory.preload_encoders(room)
+        self.memory.preload_encoders(planner.encoder_room(request))
 
     def _traffic(self) -> Traffic:
         stream = self.copy_stream

@@ -37,7 +37,7 @@ def test_layers_read_their_own_bytes_whatever_is_resident(make_device, seed):
     with toy.queued_compute(device):
         for _ in range(30):
             room = rng.randint(0, int(1.2 * encoders.wire_bytes))
-            if change := rng.choice([encoders.preload, encoders.shrink, None]):
+            if change := rng.choice([encoders.preload, encoders.reserve, encoders.shrink, None]):
                 change(room)
                 assert encoders.resident_bytes <= room
             model, layers, truth = rng.choice(models)
@@ -57,6 +57,15 @@ def test_with_memory_to_spare_nothing_is_fetched_again():
     sent = server.streamer.encoders.fetcher.copy_stream.sent_bytes
     server.request()
     assert server.streamer.encoders.fetcher.copy_stream.sent_bytes == sent
+
+
+def test_a_server_that_never_idles_keeps_what_it_has_room_for():
+    def fetched(capacity):
+        return fetched_once_settled(Server(capacity, layers=LAYERS), idles=False)
+
+    assert fetched(2 * MODEL_BYTES) == (0, 0)
+    encoder, dit = fetched(MODEL_BYTES + 40 * KIB)
+    assert dit == 0 and 0.5 * ENCODER_BYTES < encoder < 0.8 * ENCODER_BYTES
 
 
 def test_the_dit_has_the_memory_first():

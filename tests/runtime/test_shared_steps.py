@@ -5,11 +5,19 @@ from functools import partial
 
 import pytest
 import torch
-from support.card import MODEL_BYTES, Server, toy_margins  # noqa: F401
-from support.clocked import clocked
+from support.card import MODEL_BYTES, Card, Server, toy_margins  # noqa: F401
+from support.clocked import Clocked, clocked
 from support.streamers import report, run
 
-from sglang_chunkflow.planning.admission import AUTO_REQUESTS, CROWDED_REQUESTS, Admission
+from sglang_chunkflow.device import probes
+from sglang_chunkflow.device.cpu import CpuDevice
+from sglang_chunkflow.planning.admission import (
+    AUTO_REQUESTS,
+    CROWDED_REQUESTS,
+    Admission,
+    LinkTimes,
+)
+from sglang_chunkflow.planning.forecast import StepTimes
 from sglang_chunkflow.runtime.lockstep import Lockstep
 from sglang_chunkflow.runtime.request import RequestSize
 from sglang_chunkflow.settings import Settings
@@ -125,6 +133,63 @@ def test_auto_admits_while_the_link_is_the_limit(monkeypatch, block_ms, most):
         while streamer.admits([10] * len(passes), 10):
             passes[begin(streamer, 10)] = partial(spend, streamer, model, block_ms)
     assert len(passes) == most
+
+
+def under_load(monkeypatch, steps, **settings):
+    """Four clients, and room for most of the DiT. The DiT crosses in 8 ms, and the encoder in 4.
+
+    Returns, once settled, how many ran together, the time for each, and the encoder's bytes.
+    """
+
+    class ClockedCard(Clocked, Card):
+        def __init__(self, capacity):
+            with monkeypatch.context() as patch:
+                patch.setattr(Card, "__init__", CpuDevice.__init__)
+                Clocked.__init__(self, monkeypatch)
+            self.capacity, self.used, self.peak = capacity, 0, 0
+
+    monkeypatch.setattr("support.card.Card", ClockedCard)
+    monkeypatch.setattr(probes, "rough_link_bytes_per_s", lambda _: 16e3 * KIB)
+    server = Server(MODEL_BYTES * 7 // 8, layers=16, **settings)
+    streamer, (model,), encoders = server.streamer, server.models, server.streamer.encoders
+    for _ in range(12):
+        passes, began, fetched = {}, server.card.timestamp(), encoders.fetcher.used_bytes
+        for queued in (4, 3, 2, 1):
+            if passes and not streamer.admits([1] * len(passes), 1, is_last=queued == 1):
+                break
+            streamer.begin_request(RequestSize(1))
+            run(encoders, server.encoder, range(16))
+            streamer.end_stage()
+            streamer.begin_step()
+            passes[streamer.request] = partial(spend, streamer, model, 1 / 16)
+        for _ in range(steps):
+            step(streamer, passes)
+        for request in passes:
+            end(streamer, request, model)
+    each_ms = (server.card.timestamp() - began) / len(passes)
+    return len(passes), each_ms, encoders.fetcher.used_bytes - fetched
+
+
+def test_shared_steps_give_their_room_to_the_encoder(monkeypatch):
+    with monkeypatch.context() as patch:
+        _, in_turn_ms, in_turn_bytes = under_load(patch, 4, concurrency=1)
+    together, shared_ms, shared_bytes = under_load(monkeypatch, 4)
+    assert together == 4 and shared_bytes < in_turn_bytes / 3
+    assert shared_ms < 8.5 and in_turn_ms > 11  # Compute takes 8.
+
+
+def test_long_requests_are_not_delayed_for_the_encoders_sake(monkeypatch):
+    assert under_load(monkeypatch, 30)[0] == 1
+
+
+def test_the_last_in_the_queue_may_be_one_too_many_but_never_the_second():
+    admission = Admission(Settings())
+    admission.learn(StepTimes(30, wait_ms=20), pixels=10, link=LinkTimes(30))
+    assert admission.admits([10] * 2, 10) and not admission.admits([10] * 3, 10)
+    assert admission.admits([10] * 3, 10, is_last=True)
+    assert not admission.admits([10] * 4, 10, is_last=True)
+    assert not admission.admits([30], 10, is_last=True)
+    assert not admission.admits([10] * 3, 30, is_last=True)
 
 
 def test_a_number_admits_whatever_the_link_but_not_what_has_just_failed_to_fit():
