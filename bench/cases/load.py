@@ -84,7 +84,7 @@ def measure(args: argparse.Namespace, specs: Sequence[Spec], pool: Pool[Server])
     rows: list[Row] = []
     for clients in args.clients:
         results = {spec: Result() for spec in specs}
-        for spec in (spec for spec in specs if spec.kind == "chunkflow"):
+        for spec in specs[-2 if args.gpu_gib else -1 :]:  # The others have nothing to tune.
             untimed = Result(rates=[0.0] * args.rounds)  # For prompts of their own.
             for _ in range(args.warm_up):
                 pool.ask(spec, partial(send, args, clients, untimed))

@@ -33,13 +33,15 @@ _RAW = Spec("chunkflow", "ChunkFlow, not packed", (*OURS.flags, "--chunkflow-pac
 
 @dataclass(frozen=True)
 class Case:
-    """A request, and further fields of its body."""
+    """A request, and the fields that turn cache-dit on."""
 
     request: Request
     fields: Mapping[str, object] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return ", ".join([str(self.request.shape), f"{self.request.steps} steps", *self.fields])
+        return f"{self.request.shape}, {self.request.steps} steps" + ", cache-dit" * bool(
+            self.fields
+        )
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,15 @@ class Group:
 
 
 _CLIP = Shape(832, 480, 17)
+# Random weights never come within the usual threshold. With this one, 9 steps of 16 are skipped.
+_CACHE_DIT = {"enable_cache_dit": True, "cache_dit_params": {"residual_diff_threshold": 100}}
 GROUPS = {
     "wan-5b": Group(
         "wan-5b",
         None,
         StockSettings(1, 2, "permanent"),
         [OURS],
-        [Case(Request(_CLIP, 10)), Case(Request(_CLIP, 16), {"enable_cache_dit": True})],
+        [Case(Request(_CLIP, 10)), Case(Request(_CLIP, 16), _CACHE_DIT)],
     ),
     "fp8": Group(
         "flux-dev",
