@@ -11,7 +11,11 @@ import psutil
 import torch
 
 from sglang_chunkflow.device import cgroups
+from sglang_chunkflow.device.system_files import ROOT, read_text
+from sglang_chunkflow.units import MIB
 
+_FREE_BLOCKS = ROOT / "proc/buddyinfo"
+_HUGE_PAGE_BYTES = 2 * MIB
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 _inherited: list[mmap.mmap] = []
 # A child lacks these pages and reuses their addresses, so it must never unmap them.
@@ -30,14 +34,30 @@ def trim_heap() -> None:
         trim(0)
 
 
+def prefer_huge_pages(pages: mmap.mmap) -> None:
+    """They fill and pin faster, but only if enough are free.
+
+    Otherwise faults make the kernel compact memory, which among pinned pages is slow to fail.
+    """
+    if _free_huge_bytes() >= len(pages):
+        with suppress(OSError):  # Not every kernel has them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _free_huge_bytes() -> int:
+    """A line has a zone's free blocks by order. The kernel holds the DMA zones' back."""
+    zones = (line.split()[3:] for line in read_text(_FREE_BLOCKS).splitlines() if "DMA" not in line)
+    blocks = ((mmap.PAGESIZE << order, n) for zone in zones for order, n in enumerate(zone[1:]))
+    return sum(size * int(count) for size, count in blocks if size >= _HUGE_PAGE_BYTES)
+
+
 def host_buffer(nbytes: int) -> torch.Tensor:
     """Bytes on pages of their own, since a page cannot be pinned twice. No fork inherits them."""
     pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # After a fork, a write would move us to a copy of the page while the device keeps the old one.
     pages.madvise(mmap.MADV_DONTFORK)
     _mappings.add(pages)
-    with suppress(OSError):  # Huge pages fill and pin faster, where the kernel has them.
-        pages.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(pages)
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 

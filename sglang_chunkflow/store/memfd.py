@@ -9,12 +9,13 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import torch
+
+from sglang_chunkflow.device.host_memory import prefer_huge_pages
 
 _PREFIX = "chunkflow-pool"
 # The unit of `st_blocks`.
@@ -103,8 +104,7 @@ class PoolFile:
 
     def __init__(self, label: Label, descriptor: int, flags: int = 0) -> None:
         pages, self.descriptor = _map(label, descriptor, flags)
-        with suppress(OSError):  # Only some kernels give shared memory huge pages.
-            pages.madvise(mmap.MADV_HUGEPAGE)
+        prefer_huge_pages(pages)
         self.label, self.pages = label, torch.frombuffer(pages, dtype=torch.uint8)
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._pinned: torch.Tensor | None = None

@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import mmap
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -132,3 +134,20 @@ def test_the_gpu_reads_what_is_written_after_a_fork():
     assert device.pin(buffer)
     subprocess.run(["true"], preexec_fn=os.setpgrp, check=True)
     assert device.upload(buffer.fill_(2)).eq(2).all()
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="it has none")
+@pytest.mark.skipif(mmap.PAGESIZE != 4 * KIB, reason="the counts are for pages of 4 KiB")
+@pytest.mark.parametrize(("largest", "is_asked"), [("2 1", True), ("1 1", False), (None, False)])
+def test_huge_pages_are_asked_for_only_if_enough_are_free(tmp_path, monkeypatch, largest, is_asked):
+    """Asking for more made a load on a full host take minutes."""
+    monkeypatch.setattr(host_memory, "_FREE_BLOCKS", file := tmp_path / "buddyinfo")
+    if largest:
+        zones = {"DMA32": "0 " * 10 + "700", "Normal": "9000 " * 9 + largest}
+        file.write_text("".join(f"Node 0, zone {name} {free} \n" for name, free in zones.items()))
+    buffer = host_buffer(8 * MIB)
+    for mapping in re.split(r"(?m)^(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text())[1:]:
+        start, end = (int(address, 16) for address in mapping.split()[0].split("-"))
+        if start <= buffer.data_ptr() < end:
+            flags = mapping.partition("VmFlags:")[2].split()
+    assert ("hg" in flags) == is_asked
