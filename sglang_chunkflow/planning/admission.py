@@ -1,7 +1,7 @@
 """Whether a waiting request may join those that are denoising, and share their fetches."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sglang_chunkflow.planning.forecast import StepTimes
 from sglang_chunkflow.settings import Settings
@@ -13,6 +13,8 @@ AUTO_REQUESTS = 8
 _FIRST_PAYS, _MORE_PAYS = 0.85, 0.9
 # Compute hides a fetch of up to this share of its time.
 _HIDDEN = 0.85
+# Encoders get the DiT's room by quarters of their size, so that noise in a timing moves no weights.
+_ENCODER_PARTS = 4
 # A step that waited for more than this share of its time went at the pace of its fetches.
 _WAITED = 0.1
 # After memory could not hold some requests, this many go by before as much is tried again.
@@ -26,6 +28,10 @@ class LinkTimes(NamedTuple):
     # All of the encoders, and as many bytes as the plan has left room for.
     encoders_ms: float = 0
     room_ms: float = 0
+
+    @classmethod
+    def of(cls, bytes_per_s: float, *nbytes: int) -> Self:
+        return cls(*(1e3 * each / bytes_per_s for each in nbytes))
 
 
 class _Pace(NamedTuple):
@@ -57,9 +63,15 @@ class Admission:
             return True
         return is_last and len(running) > 1 and self._pays(running[:-1], waiting)
 
-    def hidden_ms(self, pixels: int) -> float:
-        """The fetch that a step of this size would hide."""
-        return _HIDDEN * pixels * self._pace.ms_per_pixel if self._pace else 0
+    def encoders_room_ms(self, pixels: int, fullest: LinkTimes) -> float:
+        """What a shared step's plan should leave to encoders, or 0 if it is to take all that fits.
+
+        Such a step can hide a longer fetch, whereas every request waits for the encoders'.
+        """
+        if not (self._pace and (part_ms := fullest.encoders_ms / _ENCODER_PARTS)):
+            return 0
+        parts = max(0, _HIDDEN * pixels * self._pace.ms_per_pixel - fullest.step_ms) // part_ms
+        return parts and min(fullest.encoders_ms, fullest.room_ms + parts * part_ms)
 
     def learn(self, step: StepTimes, pixels: int, link: LinkTimes) -> None:
         # A disk may have been slower than the link.
@@ -78,10 +90,9 @@ class Admission:
         """Where compute is the limit, sharing would only delay those that came first."""
         if (pace := self._pace) is None:
             return False
-        pixels = max(sum(running), waiting)
-        compute_ms = pixels * pace.ms_per_pixel
+        compute_ms = max(sum(running), waiting) * pace.ms_per_pixel
         step_ms = max(compute_ms + pace.unpack_ms, pace.fetch_ms - pace.encoders_ms)
         if self._steps:  # Each request waits once for the encoders' weights that have no room.
-            encoding_ms = min(pace.encoders_ms, max(0, pace.fetch_ms - self.hidden_ms(pixels)))
+            encoding_ms = min(pace.encoders_ms, max(0, pace.fetch_ms - _HIDDEN * compute_ms))
             step_ms += len(running) * encoding_ms / self._steps
         return compute_ms < (_MORE_PAYS if running[1:] else _FIRST_PAYS) * step_ms

@@ -31,8 +31,6 @@ logger = logging.getLogger(__name__)
 _SAME_SIZE = 0.02
 # A size that needed slices is tried whole again after this many requests, as memory may be back.
 SLICED_REQUESTS = 32
-# Encoders get the DiT's room by quarters of their size, so that noise in a timing moves no weights.
-_ENCODER_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -189,7 +187,7 @@ class Planner:
     def weigh_encoders(self, request: RequestState, wire_bytes: int, *, is_on_disk: bool) -> None:
         """Against the steps of a request that has ended."""
         denoise_ms = sum(step.times.step_ms for step in request.timer.steps if step.times)
-        fetch_ms = math.inf if is_on_disk else self._link_ms(wire_bytes)
+        fetch_ms = math.inf if is_on_disk else 1e3 * wire_bytes / self.link_bytes_per_s
         self.encoder_bytes, denoise_ms = wire_bytes, denoise_ms * self._has_timings
         self._keeps_encoders = budget.keeps_encoders(self.settings, fetch_ms, denoise_ms)
 
@@ -219,11 +217,8 @@ class Planner:
                 search.learn(plan, times, rates.with_work_of(times, passes))
                 if self._has_timings and step.pixels:
                     beside = () if room is None else (self.encoder_bytes, room)
-                    link = LinkTimes(*map(self._link_ms, (passes * plan.wire_bytes, *beside)))
+                    link = LinkTimes.of(self.link_bytes_per_s, passes * plan.wire_bytes, *beside)
                     self.admission.learn(times, step.pixels, link)
-
-    def _link_ms(self, nbytes: int) -> float:
-        return 1e3 * nbytes / self.link_bytes_per_s
 
     @property
     def _held_bytes(self) -> int:
@@ -250,13 +245,11 @@ class Planner:
     def _room_to_give(
         self, request: RequestState, run: ComponentRun, fullest: Plan, room: int
     ) -> int:
-        """Shared steps can hide a longer fetch, whereas every request waits for the encoders'."""
-        if not (self.encoder_bytes and self.may_trade(run.group)):
+        if not self.may_trade(run.group):
             return 0
-        hidden_bytes = self.admission.hidden_ms(request.size.pixels) * self.link_bytes_per_s / 1e3
-        part = -(-self.encoder_bytes // _ENCODER_PARTS)
-        parts = min(max(0, int(hidden_bytes) - fullest.wire_bytes) // part, _ENCODER_PARTS)
-        return parts and min(self.encoder_bytes, room - fullest.device_bytes + parts * part)
+        rate, spare = self.link_bytes_per_s, room - fullest.device_bytes
+        link = LinkTimes.of(rate, fullest.wire_bytes, self.encoder_bytes, spare)
+        return math.ceil(self.admission.encoders_room_ms(request.size.pixels, link) * rate / 1e3)
 
     def _budget(self, group: ModelGroup, reach_bytes: int, activations: int) -> int:
         held = self._held_bytes

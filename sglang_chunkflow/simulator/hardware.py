@@ -46,7 +46,7 @@ class Hardware:
     exchange_share: float = 0.64
     # The host's time to launch a Wan block, to fetch a whole block, and to launch a collective.
     launch_s: float = 2e-3
-    fetch_s: float = 1e-3
+    fetch_s: float = 0.35e-3
     exchange_launch_s: float = 0.5e-3
     # And to launch the gather of a sharded fetch.
     gather_launch_s: float = 0.1e-3

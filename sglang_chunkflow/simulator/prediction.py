@@ -96,9 +96,9 @@ class Predictor:
         asked = self.settings.slicing
         return activations.GAPS * whole_bytes > room if asked is None else asked
 
-    def fullest(self) -> Plan:
+    def fullest(self, beside: int = 0) -> Plan:
         share = self.settings.resident
-        return fit_plan(self._blocks, share, self.budget, cache_bytes=self._cache_bytes)
+        return fit_plan(self._blocks, share, self.budget - beside, cache_bytes=self._cache_bytes)
 
     def fits(self, plan: Plan) -> bool:
         return plan.device_bytes <= self._room

@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.planning.admission import AUTO_REQUESTS
+from sglang_chunkflow.planning import budget
+from sglang_chunkflow.planning.admission import Admission, LinkTimes
+from sglang_chunkflow.planning.forecast import StepTimes
+from sglang_chunkflow.planning.residency import Plan
+from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.simulator.advice import Question, compare_splits
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import CLOSE_ENOUGH, Predictor
@@ -84,13 +88,33 @@ class Service:
         return next(layout for layout in self.layouts if CLOSE_ENOUGH * layout.throughput >= most)
 
 
-def _shared(alone: Option, count: int) -> tuple[Run, Option] | None:
+def _link_times(predictor: Predictor, plan: Plan, wire_bytes: int) -> LinkTimes:
+    host, beside = predictor.host, predictor.budget - plan.device_bytes
+    may_trade = budget.may_fill_memory(predictor.settings) and not host.pass_bytes(plan)
+    encoders = (host.encoder_wire_bytes, beside) if may_trade else ()
+    return LinkTimes.of(predictor.scenario.hardware.link_bytes_per_s, wire_bytes, *encoders)
+
+
+def _admission(alone: Option, settings: Settings) -> Admission:
+    """The server's, once it has timed such a request. That counts as one pixel."""
+    admission, step = Admission(settings), alone.chosen.step
+    times = StepTimes(1e3 * step.seconds, 1e3 * step.wait_s, 1e3 * step.unpack_s)
+    admission.learn(times, 1, _link_times(alone.predictor, alone.chosen.plan, step.wire_bytes))
+    admission.end_request(alone.scenario.job.steps)
+    return admission
+
+
+def _shared(alone: Option, count: int, admission: Admission) -> tuple[Run, Option] | None:
     """Requests in lockstep are further branches of one step. `None` if they do not fit."""
     job = alone.scenario.job
     scenario = replace(alone.scenario, job=replace(job, branches=count * job.branches))
     predictor = Predictor(scenario, replace(alone.settled, lockstep=True))
-    # Shared steps keep as many residents as fit.
-    option = Option(predictor, predictor.point(predictor.fullest()), alone.flags)
+    fullest = predictor.fullest()
+    given_ms = admission.encoders_room_ms(
+        count, _link_times(predictor, fullest, fullest.wire_bytes)
+    )
+    plan = predictor.fullest(int(given_ms * scenario.hardware.link_bytes_per_s / 1e3))
+    option = Option(predictor, predictor.point(plan if plan.overlaps else fullest), alone.flags)
     run = chunkflow_run(option)
     return None if run.shortage or run.is_sliced else (run, option)
 
@@ -107,19 +131,14 @@ def _may_share(alone: Replica) -> bool:
 
 
 def _sharing(alone: Replica, question: Question, clients: int) -> Replica:
-    """As many requests together as the user has set, or else as add throughput."""
-    limit = question.settings.concurrency
-    replica = alone
-    while _may_share(alone) and replica.together < min(clients, limit or AUTO_REQUESTS):
-        if limit is None and replica.run.step.limit not in ("link", "disk"):
+    """As many requests together as the server would admit."""
+    replica, admission = alone, _admission(alone.option, question.settings)
+    while _may_share(alone) and (count := replica.together) < clients:
+        if not admission.admits([1] * count, 1, is_last=count + 1 == clients):
             break
-        if (found := _shared(alone.option, replica.together + 1)) is None:
+        if (found := _shared(alone.option, count + 1, admission)) is None:
             break
-        more = Replica((*replica.runs, found[0]), found[1])
-        gain = more.requests_per_s(clients) / replica.requests_per_s(clients)
-        if limit is None and gain < CLOSE_ENOUGH:
-            break
-        replica = more
+        replica = Replica((*replica.runs, found[0]), found[1])
     return replica
 
 

@@ -9,11 +9,13 @@ from support import ROOT
 
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.simulator import activations, stock
+from sglang_chunkflow.simulator.advice import Question
 from sglang_chunkflow.simulator.hardware import find_card
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import Predictor
 from sglang_chunkflow.simulator.request import chunkflow_run, shortage_of
 from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
+from sglang_chunkflow.simulator.service import plan_service
 from sglang_chunkflow.tools.plan.models import preset
 from sglang_chunkflow.units import GIB
 
@@ -63,6 +65,16 @@ def test_errors_on_the_measured_small_machines_are_as_the_manual_says():
     shares = " | ".join(f"{n:.0%}" for n in (statistics.median(times), max(times), max(gpu)))
     row = f"| {shares} | {max(ram):.1f} GiB |"
     assert row in (ROOT / "docs/plan.md").read_text()
+
+
+@pytest.mark.parametrize(("limit", "together", "measured"), [(1, 1, 1.10), (None, 4, 1.34)])
+def test_a_service_is_near_the_measured_one(limit, together, measured):
+    """From "Many clients" in docs/benchmarks.md, in images a second."""
+    model, settings = preset("flux-dev"), Settings(gpu_memory=16 * GIB, concurrency=limit)
+    question = Question(model.dit, model.parts, Job(768, 768, steps=8), H100, 1, settings, None)
+    layout = plan_service(question, 4).best
+    assert layout.best.together == together
+    assert layout.throughput == pytest.approx(measured, rel=0.08)
 
 
 def test_qwen_images_steps_are_near_the_measured_ones():

@@ -35,7 +35,7 @@ def test_requests_share_fetches_until_compute_is_the_limit(plan):
     shared = ways(answer)[1]
     assert shared["flags"][-1] == "--chunkflow"
     assert 1 < shared["together"] < 8 and shared["limit"] == "compute"
-    assert "not been timed" in answer["warnings"][-1]
+    assert "timed on FLUX" in answer["warnings"][-1]
     in_turn = ways(plan(f"{SLOW_LINK} --concurrency 8 --chunkflow-concurrency 1"))[1]
     assert in_turn["together"] == 1 and shared["requests_per_s"] > 2 * in_turn["requests_per_s"]
     compute_s = 20 * answer["no_offload"]["step_ms"] / 1e3

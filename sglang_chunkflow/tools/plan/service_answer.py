@@ -45,5 +45,6 @@ def service_answer(model: Model, service: Service, given: Sequence[str]) -> Answ
         "concurrency": best.clients,
         "replicas": best.replicas if best.ways else None,
         "layouts": [_layout(model, layout, given) for layout in service.layouts],
-        "warnings": ["Requests that share their fetches have not been timed on a GPU."] * shares,
+        "warnings": ["Requests that share their fetches have been timed on FLUX and an H100 only."]
+        * shares,
     }
