@@ -192,8 +192,9 @@ class Dispatcher:
         if first.settings != request_fields.settings_of(request):
             return False
         running = [each.step.pixels for each in self._waiting if each.step]
-        is_last = len(self._scheduler.waiting_queue) == 1
-        return streamer.admits(running, request_fields.pixels_of(request), is_last=is_last)
+        queued = [item[1] for item in self._scheduler.waiting_queue]
+        head = request_fields.head_of(queued, self._worker.server_args.batching_max_size)
+        return streamer.admits(running, head)
 
     # Inside a dispatch
 

@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from sglang.multimodal_gen.runtime.disaggregation.roles import RoleType
 from sglang.multimodal_gen.runtime.pipelines_core.schedule_batch import Req
 
 from sglang_chunkflow.integration import compiling
+from sglang_chunkflow.planning.admission import Waiting
 from sglang_chunkflow.runtime.request import RequestSize
 
 if TYPE_CHECKING:
@@ -38,6 +40,8 @@ _RUN_ALONE = (
     *("enable_cache_dit", "enable_teacache", "enable_spectrum", "skip_softmax_params"),
     *("step_precision", "lora", "profile", "rollout"),
 )
+# For one that an input image or the model decides later. It is typical, yet no real size's.
+_UNKNOWN_SIDE = 1000
 
 
 def obstacle(worker: "Worker", pipeline: Any) -> str | None:
@@ -66,17 +70,21 @@ def settings_of(request: object) -> object:
     return {name: value for name, value in fields.items() if name not in _MAY_DIFFER}
 
 
-def pixels_of(request: Any) -> int:
-    """Of all of a step's passes."""
-    return size_of([request]).pixels * (2 if request.do_classifier_free_guidance else 1)
+def head_of(queued: Sequence[Any], batch_size: int) -> Waiting:
+    """The first, with those of its size that SGLang may merge it with."""
+    first, size = queued[0], size_of(queued[:1])
+    alike = (other for other in queued if isinstance(other, Req) and size_of([other]) == size)
+    count = len(list(islice(alike, max(1, batch_size))))
+    pixels = count * size.pixels * (2 if first.do_classifier_free_guidance else 1)
+    return Waiting(pixels, first.num_inference_steps or 0, is_last=count == len(queued))
 
 
 def size_of(requests: Iterable[Any]) -> RequestSize:
-    """A side that an input image decides is not known yet."""
     pixels = frame_pixels = inputs = 0
     for request in requests:
         prompts = len(request.prompt) if isinstance(request.prompt, list) else 1
-        frame = _product(prompts, request.width, request.height, request.num_outputs_per_prompt)
+        sides = request.width or _UNKNOWN_SIDE, request.height or _UNKNOWN_SIDE
+        frame = _product(prompts, *sides, request.num_outputs_per_prompt)
         pixels, frame_pixels = pixels + _product(frame, request.num_frames), frame_pixels + frame
         for paths in (request.image_path, request.video_path):
             inputs += len(paths) if isinstance(paths, list) else paths is not None

@@ -34,6 +34,15 @@ class LinkTimes(NamedTuple):
         return cls(*(1e3 * each / bytes_per_s for each in nbytes))
 
 
+class Waiting(NamedTuple):
+    """What is at the head of the queue."""
+
+    pixels: int
+    # 0 if they are not known.
+    steps: int = 0
+    is_last: bool = False
+
+
 class _Pace(NamedTuple):
     """What the latest steady step says of any other."""
 
@@ -50,18 +59,17 @@ class Admission:
     def __init__(self, settings: Settings) -> None:
         self._limit = settings.concurrency
         self._pace: _Pace | None = None
-        self._steps = 0
         self._crowded_pixels = self._crowded_requests = 0
 
-    def admits(self, running: Sequence[int], waiting: int, *, is_last: bool = False) -> bool:
+    def admits(self, running: Sequence[int], waiting: Waiting) -> bool:
         """The last in the queue may be one too many, as it alone would wait for all the others."""
         if len(running) >= (self._limit or AUTO_REQUESTS):
             return False
-        if self._crowded_requests and sum(running) + waiting >= self._crowded_pixels:
+        if self._crowded_requests and sum(running) + waiting.pixels >= self._crowded_pixels:
             return False
         if self._limit is not None or self._pays(running, waiting):
             return True
-        return is_last and len(running) > 1 and self._pays(running[:-1], waiting)
+        return waiting.is_last and len(running) > 1 and self._pays(running[:-1], waiting)
 
     def encoders_room_ms(self, pixels: int, fullest: LinkTimes) -> float:
         """What a shared step's plan should leave to encoders, or 0 if it is to take all that fits.
@@ -83,16 +91,16 @@ class Admission:
     def note_no_room(self, pixels: int) -> None:
         self._crowded_pixels, self._crowded_requests = pixels, CROWDED_REQUESTS
 
-    def end_request(self, steps: int = 0) -> None:
-        self._crowded_requests, self._steps = max(0, self._crowded_requests - 1), steps
+    def end_request(self) -> None:
+        self._crowded_requests = max(0, self._crowded_requests - 1)
 
-    def _pays(self, running: Sequence[int], waiting: int) -> bool:
+    def _pays(self, running: Sequence[int], waiting: Waiting) -> bool:
         """Where compute is the limit, sharing would only delay those that came first."""
         if (pace := self._pace) is None:
             return False
-        compute_ms = max(sum(running), waiting) * pace.ms_per_pixel
+        compute_ms = max(sum(running), waiting.pixels) * pace.ms_per_pixel
         step_ms = max(compute_ms + pace.unpack_ms, pace.fetch_ms - pace.encoders_ms)
-        if self._steps:  # Each request waits once for the encoders' weights that have no room.
+        if waiting.steps:  # Each request waits once for the encoders' weights that have no room.
             encoding_ms = min(pace.encoders_ms, max(0, pace.fetch_ms - _HIDDEN * compute_ms))
-            step_ms += len(running) * encoding_ms / self._steps
+            step_ms += len(running) * encoding_ms / waiting.steps
         return compute_ms < (_MORE_PAYS if running[1:] else _FIRST_PAYS) * step_ms

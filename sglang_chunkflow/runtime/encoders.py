@@ -24,6 +24,8 @@ class EncoderStreamer:
         self.device, self.free_device = device, free_device
         self.fetcher = Fetcher(CopyStream(device, gate=None, chunk_bytes=None))
         self._open: ModelGroup | None = None
+        # Since its reader last cleared this.
+        self.has_run = False
 
     @property
     def resident_bytes(self) -> int:
@@ -105,7 +107,7 @@ class EncoderStreamer:
         except torch.OutOfMemoryError:
             self._drop_all()
             self.fetcher.open(group, smallest_plan(group.sizes, 0))
-        self._open = group
+        self._open, self.has_run = group, True
 
     def _drop_all(self) -> None:
         self.fetcher.copy_stream.drain()

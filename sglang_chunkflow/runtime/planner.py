@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 _SAME_SIZE = 0.02
 # A size that needed slices is tried whole again after this many requests, as memory may be back.
 SLICED_REQUESTS = 32
+# Encoders are worth the DiT's room if at least half of this many recent requests ran them.
+_RECENT_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,15 @@ class Planner:
         self.fixed_bytes = 0
         # What the exchange's caches take of the cap. Free memory counts them as activations.
         self.reserved_bytes = 0
-        # All of the encoders as they are fetched, and whether the latest request says to keep them.
-        self.encoder_bytes, self._keeps_encoders = 0, False
         # The most that the link has been seen to carry.
         self.link_bytes_per_s = link_bytes_per_s
         self.activations, self.admission = ActivationMemory(), Admission(settings)
         self.searches: dict[tuple[Hashable, tuple[int, int]], ResidencySearch] = {}
         self._has_timings = has_timings
         self._rates: Rates | None = None
+        # Whether encoders are to have residents, and their bytes if they are worth the DiT's room.
+        self._keeps_encoders, self._encoder_bytes = False, 0
+        self._have_encoded: deque[bool] = deque(maxlen=_RECENT_REQUESTS)
         self._weights: dict[ModelGroup, _Weights] = {}
         # How many more requests of a size start in slices. It is the same on every rank.
         self._sliced: Counter[RequestSize] = Counter()
@@ -186,10 +189,12 @@ class Planner:
 
     def weigh_encoders(self, request: RequestState, wire_bytes: int, *, is_on_disk: bool) -> None:
         """Against the steps of a request that has ended."""
-        denoise_ms = sum(step.times.step_ms for step in request.timer.steps if step.times)
+        denoise_ms = sum(s.times.step_ms / s.requests for s in request.timer.steps if s.times)
         fetch_ms = math.inf if is_on_disk else 1e3 * wire_bytes / self.link_bytes_per_s
-        self.encoder_bytes, denoise_ms = wire_bytes, denoise_ms * self._has_timings
-        self._keeps_encoders = budget.keeps_encoders(self.settings, fetch_ms, denoise_ms)
+        keeps = budget.keeps_encoders(self.settings, fetch_ms, denoise_ms * self._has_timings)
+        self._have_encoded.append(request.has_encoded)
+        is_used = 2 * sum(self._have_encoded) >= len(self._have_encoded)
+        self._keeps_encoders, self._encoder_bytes = keeps, wire_bytes if keeps and is_used else 0
 
     def estimate_bytes(self, request: RequestState) -> int | None:
         """The least memory in reach with which its latest stage would run."""
@@ -216,7 +221,7 @@ class Planner:
                 search, plan, passes, room = step.conditions
                 search.learn(plan, times, rates.with_work_of(times, passes))
                 if self._has_timings and step.pixels:
-                    beside = () if room is None else (self.encoder_bytes, room)
+                    beside = () if room is None else (self._encoder_bytes, room)
                     link = LinkTimes.of(self.link_bytes_per_s, passes * plan.wire_bytes, *beside)
                     self.admission.learn(times, step.pixels, link)
 
@@ -237,8 +242,8 @@ class Planner:
         plan = fit_plan(sizes, share, room, cache_bytes=cache_bytes, prefer_cache=prefer_cache)
         if share is not None:
             return plan
-        if run.is_shared and (given := self._room_to_give(request, run, plan, room)):
-            room = self._budget(run.group, run.reach_bytes - given, needed or guess)
+        if run.is_shared and needed and (given := self._room_to_give(request, run, plan, room)):
+            room = self._budget(run.group, run.reach_bytes - given, needed)
             return fit_plan(sizes, None, room, cache_bytes=cache_bytes, prefer_cache=prefer_cache)
         return run.search.choose(sizes, room, plan)
 
@@ -248,7 +253,7 @@ class Planner:
         if not self.may_trade(run.group):
             return 0
         rate, spare = self.link_bytes_per_s, room - fullest.device_bytes
-        link = LinkTimes.of(rate, fullest.wire_bytes, self.encoder_bytes, spare)
+        link = LinkTimes.of(rate, fullest.wire_bytes, self._encoder_bytes, spare)
         return math.ceil(self.admission.encoders_room_ms(request.size.pixels, link) * rate / 1e3)
 
     def _budget(self, group: ModelGroup, reach_bytes: int, activations: int) -> int:

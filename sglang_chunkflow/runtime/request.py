@@ -130,6 +130,8 @@ class RequestState:
     may_spoil: bool = False
     # It goes on with wrong values, only so that other ranks are not left waiting.
     is_spoilt: bool = False
+    # SGLang runs no encoder for a prompt that it has cached.
+    has_encoded: bool = False
     # Its DiT's blocks run their activations in slices.
     is_sliced: bool = False
     runs: list[ComponentRun] = field(default_factory=list)

@@ -29,6 +29,7 @@ from sglang_chunkflow.fetch.gate import Gate
 from sglang_chunkflow.fetch.model import ModelGroup, StreamedModel
 from sglang_chunkflow.fetch.shard_group import ShardGroup
 from sglang_chunkflow.fetch.trace import Trace
+from sglang_chunkflow.planning.admission import Waiting
 from sglang_chunkflow.planning.residency import Plan
 from sglang_chunkflow.runtime.activation_memory import StageKey, StagePeaks
 from sglang_chunkflow.runtime.autotuner import Autotuner
@@ -159,7 +160,7 @@ class Streamer:
         self.planner.learn(self.request.timer.read(wait=True))
         breakdown = self._reporter.finish(self.request)
         is_settled = all(run.search.is_final for run in self.request.runs)
-        self.planner.admission.end_request(len(self.request.timer.steps))
+        self.planner.admission.end_request()
         encoders = self.encoders
         self.planner.weigh_encoders(
             self.request, encoders.wire_bytes, is_on_disk=encoders.is_on_disk
@@ -299,10 +300,10 @@ class Streamer:
             member.timer.current, member.is_released = shared.timer.last, False
             member.predicted_step_ms = shared.predicted_step_ms
 
-    def admits(self, running: Sequence[int], waiting: int, *, is_last: bool = False) -> bool:
-        """Whether a request should join others. Each is given as the pixels of all its passes."""
+    def admits(self, running: Sequence[int], waiting: Waiting) -> bool:
+        """Whether a request should join others, which are given as the pixels of their passes."""
         self.planner.learn(self._holder.timer.read(wait=False))
-        return self.planner.admission.admits(running, waiting, is_last=is_last)
+        return self.planner.admission.admits(running, waiting)
 
     @contextmanager
     def pause(self, *, timed: bool = True) -> Iterator[None]:
@@ -347,6 +348,8 @@ class Streamer:
     def end_stage(self) -> None:
         """A DiT that was released within a step, and has not come back, is done."""
         self.encoders.close()
+        self.request.has_encoded |= self.encoders.has_run
+        self.encoders.has_run = False
         if self.request.is_released:
             self.end_run()
 

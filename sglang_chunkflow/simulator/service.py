@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.planning import budget
-from sglang_chunkflow.planning.admission import Admission, LinkTimes
+from sglang_chunkflow.planning.admission import Admission, LinkTimes, Waiting
 from sglang_chunkflow.planning.forecast import StepTimes
 from sglang_chunkflow.planning.residency import Plan
 from sglang_chunkflow.settings import Settings
@@ -100,7 +100,6 @@ def _admission(alone: Option, settings: Settings) -> Admission:
     admission, step = Admission(settings), alone.chosen.step
     times = StepTimes(1e3 * step.seconds, 1e3 * step.wait_s, 1e3 * step.unpack_s)
     admission.learn(times, 1, _link_times(alone.predictor, alone.chosen.plan, step.wire_bytes))
-    admission.end_request(alone.scenario.job.steps)
     return admission
 
 
@@ -134,7 +133,7 @@ def _sharing(alone: Replica, question: Question, clients: int) -> Replica:
     """As many requests together as the server would admit."""
     replica, admission = alone, _admission(alone.option, question.settings)
     while _may_share(alone) and (count := replica.together) < clients:
-        if not admission.admits([1] * count, 1, is_last=count + 1 == clients):
+        if not admission.admits([1] * count, Waiting(1, question.job.steps, count + 1 == clients)):
             break
         if (found := _shared(alone.option, count + 1, admission)) is None:
             break

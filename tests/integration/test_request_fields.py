@@ -9,7 +9,7 @@ from sglang.multimodal_gen.runtime.disaggregation.roles import RoleType
 from sglang.multimodal_gen.runtime.pipelines_core.schedule_batch import Req
 
 from sglang_chunkflow.integration import concurrency
-from sglang_chunkflow.integration.request_fields import settings_of
+from sglang_chunkflow.integration.request_fields import head_of, settings_of
 from sglang_chunkflow.settings import Settings
 
 
@@ -31,6 +31,24 @@ def test_what_alters_the_model_must_be_equal(fields):
 @pytest.mark.parametrize("name", ["enable_teacache", "enable_cache_dit", "profile"])
 def test_what_keeps_state_runs_alone(name):
     assert settings(**{name: True}) is None
+
+
+def queued(side=None, **fields):
+    return Req(sampling_params=SamplingParams(prompt="a", width=side, height=side, **fields))
+
+
+def test_a_request_without_a_size_counts_as_a_usual_one():
+    assert head_of([queued()], 1).pixels == pytest.approx(
+        head_of([queued(1024)], 1).pixels, rel=0.1
+    )
+
+
+def test_the_head_of_the_queue_counts_with_those_that_it_may_be_merged_with():
+    small, large = queued(64, num_inference_steps=3), queued(128)
+    one = head_of([small], 4).pixels
+    assert head_of([small] * 3, 1) == (one, 3, False)
+    assert head_of([small] * 3, 4) == (3 * one, 3, True)
+    assert head_of([small, large, object(), small, small], 2) == (2 * one, 3, False)
 
 
 def test_so_do_control_calls_and_groups_of_outputs():

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.card import MODEL_BYTES, Card, Server, toy_margins  # noqa: F401
+from support.card import BLOCK_BYTES, MODEL_BYTES, Card, Server, toy_margins  # noqa: F401
 from support.clocked import Clocked, clocked
 from support.streamers import report, run
 
@@ -16,6 +16,7 @@ from sglang_chunkflow.planning.admission import (
     CROWDED_REQUESTS,
     Admission,
     LinkTimes,
+    Waiting,
 )
 from sglang_chunkflow.planning.forecast import StepTimes
 from sglang_chunkflow.runtime.lockstep import Lockstep
@@ -126,77 +127,91 @@ def test_auto_admits_while_the_link_is_the_limit(monkeypatch, block_ms, most):
     """A block's fetch takes about 3 ms."""
     streamer, model = clocked(monkeypatch, resident=0, concurrency=None)
     passes = {begin(streamer, 10): partial(spend, streamer, model, block_ms)}
-    assert not streamer.admits([10], 10)
+    assert not streamer.admits([10], Waiting(10))
     for _ in range(6):
         step(streamer, passes)
-        assert not streamer.admits([10] * len(passes), 1000)
-        while streamer.admits([10] * len(passes), 10):
+        assert not streamer.admits([10] * len(passes), Waiting(1000))
+        while streamer.admits([10] * len(passes), Waiting(10)):
             passes[begin(streamer, 10)] = partial(spend, streamer, model, block_ms)
     assert len(passes) == most
 
 
-def under_load(monkeypatch, steps, **settings):
-    """Four clients, and room for most of the DiT. The DiT crosses in 8 ms, and the encoder in 4.
+class LoadedServer:
+    """Four clients, and room for most of the DiT. It crosses in 8 ms, and the encoder in 4."""
 
-    Returns, once settled, how many ran together, the time for each, and the encoder's bytes.
-    """
+    def __init__(self, monkeypatch, capacity=MODEL_BYTES * 7 // 8, **settings):
+        class ClockedCard(Clocked, Card):
+            def __init__(self, capacity):
+                with monkeypatch.context() as patch:
+                    patch.setattr(Card, "__init__", CpuDevice.__init__)
+                    Clocked.__init__(self, monkeypatch)
+                self.capacity, self.used, self.peak = capacity, 0, 0
 
-    class ClockedCard(Clocked, Card):
-        def __init__(self, capacity):
-            with monkeypatch.context() as patch:
-                patch.setattr(Card, "__init__", CpuDevice.__init__)
-                Clocked.__init__(self, monkeypatch)
-            self.capacity, self.used, self.peak = capacity, 0, 0
+        monkeypatch.setattr("support.card.Card", ClockedCard)
+        monkeypatch.setattr(probes, "rough_link_bytes_per_s", lambda _: 16e3 * KIB)
+        self.server = Server(capacity, layers=16, **settings)
 
-    monkeypatch.setattr("support.card.Card", ClockedCard)
-    monkeypatch.setattr(probes, "rough_link_bytes_per_s", lambda _: 16e3 * KIB)
-    server = Server(MODEL_BYTES * 7 // 8, layers=16, **settings)
-    streamer, (model,), encoders = server.streamer, server.models, server.streamer.encoders
-    for _ in range(12):
-        passes, began, fetched = {}, server.card.timestamp(), encoders.fetcher.used_bytes
-        for queued in (4, 3, 2, 1):
-            if passes and not streamer.admits([1] * len(passes), 1, is_last=queued == 1):
-                break
-            streamer.begin_request(RequestSize(1))
-            run(encoders, server.encoder, range(16))
-            streamer.end_stage()
-            streamer.begin_step()
-            passes[streamer.request] = partial(spend, streamer, model, 1 / 16)
-        for _ in range(steps):
-            step(streamer, passes)
-        for request in passes:
-            end(streamer, request, model)
-    each_ms = (server.card.timestamp() - began) / len(passes)
-    return len(passes), each_ms, encoders.fetcher.used_bytes - fetched
+    def serve(self, steps, times=1, encodes=True):
+        """How many ran together the last time, the time for each, and the encoder's bytes."""
+        server, streamer = self.server, self.server.streamer
+        (model,), encoders = server.models, streamer.encoders
+        for _ in range(times):
+            passes, began, fetched = {}, server.card.timestamp(), encoders.fetcher.used_bytes
+            for queued in (4, 3, 2, 1):
+                if passes and not streamer.admits([1] * len(passes), Waiting(1, steps, queued < 2)):
+                    break
+                streamer.begin_request(RequestSize(1))
+                run(encoders, server.encoder, range(16 * encodes))
+                streamer.end_stage()
+                streamer.begin_step()
+                passes[streamer.request] = partial(spend, streamer, model, 1 / 16)
+            for _ in range(steps):
+                step(streamer, passes)
+            for request in passes:
+                end(streamer, request, model)
+        each_ms = (server.card.timestamp() - began) / len(passes)
+        return len(passes), each_ms, encoders.fetcher.used_bytes - fetched
 
 
 def test_shared_steps_give_their_room_to_the_encoder(monkeypatch):
     with monkeypatch.context() as patch:
-        _, in_turn_ms, in_turn_bytes = under_load(patch, 4, concurrency=1)
-    together, shared_ms, shared_bytes = under_load(monkeypatch, 4)
+        _, in_turn_ms, in_turn_bytes = LoadedServer(patch, concurrency=1).serve(4, 12)
+    together, shared_ms, shared_bytes = LoadedServer(monkeypatch).serve(4, 12)
     assert together == 4 and shared_bytes < in_turn_bytes / 3
     assert shared_ms < 8.5 and in_turn_ms > 11  # Compute takes 8.
 
 
+def test_a_shared_step_counts_once_against_the_encoders_fetch(monkeypatch):
+    together, _, fetched = LoadedServer(monkeypatch, MODEL_BYTES // 2).serve(30, 5)
+    assert together == 4 and fetched < 3 * 16 * BLOCK_BYTES
+
+
 def test_long_requests_are_not_delayed_for_the_encoders_sake(monkeypatch):
-    assert under_load(monkeypatch, 30)[0] == 1
+    server = LoadedServer(monkeypatch)
+    assert server.serve(30, 4)[0] == 1
+    assert server.serve(2)[0] == 4
+    assert [server.serve(30)[0] for _ in range(3)] == [1, 1, 1]
+
+
+def test_nor_are_those_whose_prompts_are_cached(monkeypatch):
+    assert LoadedServer(monkeypatch).serve(4, 6, encodes=False)[0] == 1
 
 
 def test_the_last_in_the_queue_may_be_one_too_many_but_never_the_second():
     admission = Admission(Settings())
     admission.learn(StepTimes(30, wait_ms=20), pixels=10, link=LinkTimes(30))
-    assert admission.admits([10] * 2, 10) and not admission.admits([10] * 3, 10)
-    assert admission.admits([10] * 3, 10, is_last=True)
-    assert not admission.admits([10] * 4, 10, is_last=True)
-    assert not admission.admits([30], 10, is_last=True)
-    assert not admission.admits([10] * 3, 30, is_last=True)
+    assert admission.admits([10] * 2, Waiting(10)) and not admission.admits([10] * 3, Waiting(10))
+    assert admission.admits([10] * 3, Waiting(10, is_last=True))
+    assert not admission.admits([10] * 4, Waiting(10, is_last=True))
+    assert not admission.admits([30], Waiting(10, is_last=True))
+    assert not admission.admits([10] * 3, Waiting(30, is_last=True))
 
 
 def test_a_number_admits_whatever_the_link_but_not_what_has_just_failed_to_fit():
     admission = Admission(Settings(concurrency=3))
-    assert admission.admits([5, 5], 9) and not admission.admits([1, 1, 1], 1)
+    assert admission.admits([5, 5], Waiting(9)) and not admission.admits([1, 1, 1], Waiting(1))
     admission.note_no_room(12)
     for _ in range(CROWDED_REQUESTS):
-        assert admission.admits([5], 6) and not admission.admits([5, 5], 2)
+        assert admission.admits([5], Waiting(6)) and not admission.admits([5, 5], Waiting(2))
         admission.end_request()
-    assert admission.admits([5, 5], 9)
+    assert admission.admits([5, 5], Waiting(9))
