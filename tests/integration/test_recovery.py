@@ -281,7 +281,8 @@ def test_requests_are_sized_by_the_clip_by_a_frame_and_by_their_inputs():
     clip = SimpleNamespace(prompt=["a", "b"], image_path=None, video_path="v", **sides)
     edit = {"prompt": "a", "width": None, "height": None, "image_path": ["x", "y"]}
     from_images = SimpleNamespace(**vars(clip) | edit | {"video_path": None})
-    assert request_fields.size_of([clip, from_images]) == (192 * 5 + 3 * 5, 192 + 3, 3)
+    frame = 192 + 3 * 1000**2  # A side that is left open counts as 1,000.
+    assert request_fields.size_of([clip, from_images]) == (frame * 5, frame, 3)
 
 
 def test_a_spoilt_attempt_leaves_no_file_if_the_next_one_fails(serve, monkeypatch, tmp_path):
