@@ -6,7 +6,6 @@ The exit status is 1 if one of ChunkFlow's outputs differs from no offload's.
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +19,9 @@ from harness.page import Row, table
 from harness.pool import Pool
 from sglang_chunkflow.stats import RankStats
 from sglang_chunkflow.tools.ab import sampling, subject
+from sglang_chunkflow.tools.ab.figures import Spread
 from sglang_chunkflow.tools.ab.stock_settings import SMALLEST, StockSettings
+from sglang_chunkflow.tools.ab.table import spread
 from sglang_chunkflow.tools.client import Request, Shape
 from sglang_chunkflow.tools.models.write import write_model
 from sglang_chunkflow.tools.server import Server
@@ -105,32 +106,29 @@ def settle(case: Case, server: Server) -> None:
     sampling.warm_up(server.client, case.request)
 
 
-def _spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.0f} ({min(values):.0f}-{max(values):.0f})"
-
-
 def rows(title: str, case: Case, samples: Mapping[Spec, Sequence[RankStats]]) -> Iterator[Row]:
     """No offload comes first, and stock second."""
-    totals = {spec: [s.measured.denoise_ms for s in own] for spec, own in samples.items()}
-    steps = {k: [ms for s in own for ms in s.measured.step_ms[1:]] for k, own in samples.items()}
+    totals = {spec: Spread.of(s.measured.denoise_ms for s in own) for spec, own in samples.items()}
+    steps = {
+        spec: Spread.of(ms for s in own for ms in s.measured.step_ms[1:])
+        for spec, own in samples.items()
+    }
     hashes = {spec: {s.measured.latents_sha256 for s in own} for spec, own in samples.items()}
     link = max(s.measured.link_bytes_per_s or 0 for own in samples.values() for s in own)
     resident, stock, *_ = samples
     for spec, (*_, last) in samples.items():
         row = dict.fromkeys(_COLUMNS, "") | {"Case": f"{title}, {case}", "Arm": spec.name}
-        row["Denoising ms"], row["DiT GiB"] = (
-            _spread(totals[spec]),
-            f"{last.weight_bytes / GIB:.2f}",
-        )
+        row["Denoising ms"] = spread(totals[spec], 0)
+        row["DiT GiB"] = f"{last.weight_bytes / GIB:.2f}"
         row["Output"] = "same" if hashes[spec] == hashes[resident] else "differs"
         if not case.fields:  # A step cache's steps are unlike.
-            row["Step ms"] = _spread(steps[spec])
+            row["Step ms"] = spread(steps[spec], 0)
         if spec.kind == "chunkflow":
-            gain = statistics.median(totals[stock]) / statistics.median(totals[spec])
+            gain = totals[stock].median / totals[spec].median
             row["Gain"] = f"{gain:.2f}x"
             if link and not case.fields:
                 link_ms = 1e3 * last.wire_bytes_per_step / link
-                row["Bound ms"] = f"{max(link_ms, statistics.median(steps[resident])):.0f}"
+                row["Bound ms"] = f"{max(link_ms, steps[resident].median):.0f}"
         yield row
 
 

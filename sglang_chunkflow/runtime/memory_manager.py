@@ -29,7 +29,9 @@ class MemoryManager:
     ) -> None:
         # The latest run's plan, and the residents of other groups that stayed beside it.
         self.plan: Plan | None = None
-        self.bytes_beside = self._room_beside = 0
+        self.bytes_beside = 0
+        # What that plan left to other groups and to encoders.
+        self.room_beside = 0
         self._fetcher, self._residents, self._sync = fetcher, fetcher.residents, sync
         self._encoders, self._wants_cache = encoders, wants_cache
         # Whether `preload` may have left residents on disk, and how many blocks have them since.
@@ -109,7 +111,7 @@ class MemoryManager:
 
         A rank under load never idles, so nothing else would give them residents.
         """
-        room = min(room - self._residents.nbytes, self._room_beside - self.bytes_beside)
+        room = min(room - self._residents.nbytes, self.room_beside - self.bytes_beside)
         if room > self._encoders.resident_bytes:
             self._encoders.reserve(room)
 
@@ -145,7 +147,7 @@ class MemoryManager:
             model.unpack()
 
     def _leave_beside(self, group: ModelGroup, room: int) -> None:
-        self._room_beside = room
+        self.room_beside = room
         self._shrink([other for other in self._fetcher.groups if other is not group], room)
 
     def _shrink(self, groups: Sequence[ModelGroup], room: int) -> None:

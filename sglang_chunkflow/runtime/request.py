@@ -89,8 +89,6 @@ class ComponentRun:
     was_searching: bool = False
     trials: TrialRun = field(init=False)
     plan: Plan = field(init=False)
-    # What that leaves to other DiTs and to encoders.
-    room_beside: int = 0
     # The plan that it had to take from another rank.
     imposed: Plan | None = None
     # Whether the plan may change between steps.

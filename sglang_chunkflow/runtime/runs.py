@@ -146,8 +146,8 @@ class RunController:
             return
         apply = self._memory.move if is_open else self._memory.open
         with request.peaks.moving_weights():
-            run.room_beside = planner.room_beside(request, run, plan)
-            run.plan = apply(run, plan, planner.retreat(run, plan), run.room_beside)
+            room_beside = planner.room_beside(request, run, plan)
+            run.plan = apply(run, plan, planner.retreat(run, plan), room_beside)
         if run.plan != plan:  # Less was in reach than it had seemed.
             run.reach_bytes = run.plan.device_bytes
         request.had_residents |= self._memory.holds_residents
@@ -159,7 +159,7 @@ class RunController:
         is_settled = run.steps_under_plan and not (run.is_probing or request.keeps_no_residents)
         is_usual = step.block_calls == run.full_calls and run.trials.options == run.trials.best
         if is_settled and is_usual:
-            room = run.room_beside if self._planner.may_trade(run.group) else None
+            room = self._memory.room_beside if self._planner.may_trade(run.group) else None
             step.conditions = Conditions(run.search, run.plan, run.passes_of(step), room)
         run.steps_under_plan += 1
 

@@ -32,7 +32,7 @@ class Conditions(NamedTuple):
     # How often it fetched each block.
     passes: int
     # The room beside the plan, or `None` if encoders could have no residents in it.
-    room_beside: int | None = None
+    room_beside: int | None
 
 
 @dataclass(eq=False)
