@@ -88,7 +88,8 @@ def test_bundles_are_those_of_the_built_in_models(name):
     assert_same_sizes(dit, network)
     if not MODELS[name].is_tiny:
         ours = load_model(name).dit
-        assert replace(ours, transformers=1, input_tokens=0, text_tokens=dit.text_tokens) == dit
+        own = {"text_tokens": dit.text_tokens, "is_guided": dit.is_guided}
+        assert replace(ours, transformers=1, input_tokens=0, **own) == dit
 
 
 @pytest.mark.parametrize("name", ["z-image", "flux2-dev", "ltx-2"])

@@ -43,6 +43,7 @@ PUBLISHED = {
         "vae": 246,
     },
     "qwen-image-20b": {"transformer": 20430, "text_encoder": 8292, "vae": 127},
+    "z-image-turbo": {"transformer": 6155, "text_encoder": 4022, "vae": 84},
     "wan-a14b": {"transformer": 14288, "transformer_2": 14288, "text_encoder": 5681, "vae": 127},
     "wan-i2v-14b": {"transformer": 16395, "text_encoder": 5681, "image_encoder": 632, "vae": 127},
     "qwen-image-edit-20b": {"transformer": 20430, "text_encoder": 8292, "vae": 127},

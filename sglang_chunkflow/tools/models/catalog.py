@@ -77,6 +77,7 @@ MODELS: dict[str, BuiltInModel] = {
         BuiltInModel("flux-dev", "flux", "FLUX.1-dev", (19, 38), 415_000_000, 24),
         BuiltInModel("hunyuan-video", "hunyuan", "HunyuanVideo", (20, 40), 415_000_000, 24),
         BuiltInModel("qwen-image-20b", "qwen-image", "Qwen-Image", (60,), 680_000_000, 24),
+        BuiltInModel("z-image-turbo", "z-image", "Z-Image-Turbo", (30,), 362_000_000, 30),
         BuiltInModel("wan-a14b", "wan-moe", _A14B, (40,), 703_000_000, 40, 13824),
         BuiltInModel("wan-i2v-14b", "wan-i2v", _I2V, (40,), 808_000_000, 40, 13824),
         BuiltInModel("qwen-image-edit-20b", "qwen-image-edit", _EDIT, (60,), 680_000_000, 24),

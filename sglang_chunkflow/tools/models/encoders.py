@@ -117,9 +117,13 @@ def llama(width: int, small: bool) -> nn.Module:
     return transformers.LlamaModel(config)
 
 
-def qwen3(width: int) -> nn.Module:
-    """Narrow only. Z-Image skips the last layer."""
-    return transformers.Qwen3Model(transformers.Qwen3Config(**_qwen_shape(width), head_dim=64))
+def qwen3(width: int, small: bool) -> nn.Module:
+    """Qwen3 4B. Z-Image skips the last layer."""
+    shape = _qwen_shape(width) | {"head_dim": 64}
+    if not small:
+        shape |= {"vocab_size": 151936, "num_hidden_layers": 36, "intermediate_size": 9728}
+        shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    return transformers.Qwen3Model(transformers.Qwen3Config(**shape))
 
 
 def qwen_vl(width: int, small: bool, *, sees_images: bool = False) -> nn.Module:

@@ -171,19 +171,20 @@ def _qwen_image_edit(model: BuiltInModel, depths: tuple[int, ...], small: bool) 
 
 
 def _z_image(model: BuiltInModel, depths: tuple[int, ...], small: bool) -> Pipeline:
+    text = _TINY_TEXT_WIDTH if model.is_tiny else 2560
     tokenizer = encoders.byte_tokenizer(512)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     components = {
         "transformer": diffusers.ZImageTransformer2DModel(
             n_layers=depths[0],
-            n_refiner_layers=1,
+            n_refiner_layers=1 if model.is_tiny else 2,
             dim=model.width,
             n_heads=model.heads,
             n_kv_heads=model.heads,
-            cap_feat_dim=_TINY_TEXT_WIDTH,
+            cap_feat_dim=text,
         ),
         "vae": vaes.flux(small),
-        "text_encoder": encoders.qwen3(_TINY_TEXT_WIDTH),
+        "text_encoder": encoders.qwen3(text, small),
         "tokenizer": tokenizer,
         "scheduler": _euler(shift=6.0),
     }
