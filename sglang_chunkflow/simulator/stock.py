@@ -148,14 +148,17 @@ def resident_run(scenario: Scenario, memory_bytes: int, caps: Caps = _UNCAPPED) 
     return _run(scenario, 1, memory_bytes, caps, offloads=False)
 
 
-def stock_run(scenario: Scenario, memory_bytes: int, caps: Caps = _UNCAPPED) -> Run:
-    """The encoders stream, and as many of the DiT's blocks stay as fit."""
+def stock_run(
+    scenario: Scenario, memory_bytes: int, caps: Caps = _UNCAPPED, share: float | None = None
+) -> Run:
+    """The encoders stream. `share` of the DiT's blocks stay, or else as many as fit."""
 
     def fits(share: float) -> bool:
         plan = _plan(scenario, share)
         return not _shortage(scenario, plan, scenario.parts.gpu_bytes, memory_bytes, caps.dit)
 
-    return _run(scenario, next(filter(fits, _SHARES), 0), memory_bytes, caps, offloads=True)
+    share = next(filter(fits, _SHARES), 0) if share is None else share
+    return _run(scenario, share, memory_bytes, caps, offloads=True)
 
 
 def least_dit_bytes(scenario: Scenario) -> int:

@@ -35,7 +35,7 @@ def chunkflow_flags(option: Option, given: Sequence[str] = ()) -> list[str]:
     return [*_gpu_flags(option.scenario), "--chunkflow", *option.flags, *own]
 
 
-def _stock_flags(run: Run) -> list[str]:
+def stock_flags(run: Run) -> list[str]:
     share = run.resident_share
     encoders = "text_encoder" + ",image_encoder" * bool(run.scenario.dit.image_tokens)
     if share == 1:
@@ -52,5 +52,5 @@ def way_flags(run: Run, option: Option, given: Sequence[str]) -> list[str]:
     if run.way == "chunkflow":
         return chunkflow_flags(option, given)
     if run.way == "stock":
-        return [*_gpu_flags(run.scenario), *_stock_flags(run)]
+        return [*_gpu_flags(run.scenario), *stock_flags(run)]
     return [*_gpu_flags(run.scenario), *_RESIDENT_DIT, "--performance-mode", "speed"]
