@@ -141,6 +141,13 @@ def _denoising_s(option: Option) -> float:
     return seconds
 
 
+def keeps_encoders(option: Option) -> bool:
+    """Whether the server would leave them on the GPU after such a request, room allowing."""
+    host, link = option.predictor.host, option.scenario.hardware.link_bytes_per_s
+    fetch_s = math.inf if host.encoder_disk_bytes else host.encoder_wire_bytes / link
+    return budget.keeps_encoders(option.settings, fetch_s, _denoising_s(option))
+
+
 def chunkflow_run(option: Option) -> Run:
     predictor, chosen, scenario = option.predictor, option.chosen, option.scenario
     host, rates, denoise_s = predictor.host, scenario.hardware, _denoising_s(option)
@@ -151,9 +158,7 @@ def chunkflow_run(option: Option) -> Run:
         return max(predictor.memory_bytes - fixed - activations.room_for(stage_bytes), 0)
 
     encoding_bytes, wire = activations.encoding_bytes(scenario), host.encoder_wire_bytes
-    fetch_s = math.inf if host.encoder_disk_bytes else wire / rates.link_bytes_per_s
-    keeps = budget.keeps_encoders(option.settings, fetch_s, denoise_s)
-    idle = min(wire, max(room(encoding_bytes) - residents, 0)) if keeps else 0
+    idle = min(wire, max(room(encoding_bytes) - residents, 0)) * keeps_encoders(option)
     stock = sum(e.block_bytes for e in scenario.parts.encoders if not e.is_streamed_by_us)
     unread = max(host.encoder_disk_bytes - idle, 0)
     encode_s, encode_limit = encoding(scenario, wire - idle + stock, unread)

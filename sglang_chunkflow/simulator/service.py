@@ -16,7 +16,7 @@ from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.simulator.advice import Question, compare_splits
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import CLOSE_ENOUGH, Predictor
-from sglang_chunkflow.simulator.request import Run, chunkflow_run
+from sglang_chunkflow.simulator.request import Run, chunkflow_run, keeps_encoders
 from sglang_chunkflow.simulator.verdict import AS_FAST, judge
 
 MAX_CLIENTS = 4096
@@ -88,10 +88,10 @@ class Service:
         return next(layout for layout in self.layouts if CLOSE_ENOUGH * layout.throughput >= most)
 
 
-def _link_times(predictor: Predictor, plan: Plan, wire_bytes: int) -> LinkTimes:
+def _link_times(alone: Option, predictor: Predictor, plan: Plan, wire_bytes: int) -> LinkTimes:
     host, beside = predictor.host, predictor.budget - plan.device_bytes
     may_trade = budget.may_fill_memory(predictor.settings) and not host.pass_bytes(plan)
-    encoders = (host.encoder_wire_bytes, beside) if may_trade else ()
+    encoders = (host.encoder_wire_bytes * keeps_encoders(alone), beside) if may_trade else ()
     return LinkTimes.of(predictor.scenario.hardware.link_bytes_per_s, wire_bytes, *encoders)
 
 
@@ -99,7 +99,8 @@ def _admission(alone: Option, settings: Settings) -> Admission:
     """The server's, once it has timed such a request. That counts as one pixel."""
     admission, step = Admission(settings), alone.chosen.step
     times = StepTimes(1e3 * step.seconds, 1e3 * step.wait_s, 1e3 * step.unpack_s)
-    admission.learn(times, 1, _link_times(alone.predictor, alone.chosen.plan, step.wire_bytes))
+    link = _link_times(alone, alone.predictor, alone.chosen.plan, step.wire_bytes)
+    admission.learn(times, 1, link)
     return admission
 
 
@@ -110,7 +111,7 @@ def _shared(alone: Option, count: int, admission: Admission) -> tuple[Run, Optio
     predictor = Predictor(scenario, replace(alone.settled, lockstep=True))
     fullest = predictor.fullest()
     given_ms = admission.encoders_room_ms(
-        count, _link_times(predictor, fullest, fullest.wire_bytes)
+        count, _link_times(alone, predictor, fullest, fullest.wire_bytes)
     )
     plan = predictor.fullest(int(given_ms * scenario.hardware.link_bytes_per_s / 1e3))
     option = Option(predictor, predictor.point(plan if plan.overlaps else fullest), alone.flags)

@@ -77,6 +77,17 @@ def test_a_service_is_near_the_measured_one(limit, together, measured):
     assert layout.throughput == pytest.approx(measured, rel=0.08)
 
 
+def test_long_requests_in_a_service_give_their_encoders_no_room():
+    def shared(steps):
+        model, settings = preset("flux-dev"), Settings(gpu_memory=16 * GIB)
+        job = Job(768, 768, steps=steps)
+        return plan_service(Question(model.dit, model.parts, job, H100, 1, settings, None), 4).best
+
+    short, long = shared(50).best.option, shared(200).best.option
+    assert short.chosen.plan != short.predictor.fullest()
+    assert long.chosen.plan == long.predictor.fullest()
+
+
 def test_qwen_images_steps_are_near_the_measured_ones():
     """Stock fetches once for both branches there. No rate was fitted to this model."""
     card = replace(find_card("h200"), link_bytes_per_s=55e9)
