@@ -1,4 +1,4 @@
-"""Paths as people type them, and the JSON files that they name."""
+"""Paths as people type them, and the files that they name."""
 
 import json
 import os
@@ -36,12 +36,18 @@ def parse_path(text: str) -> Path:
     return path
 
 
-def read_json(path: Path, max_bytes: int) -> dict[str, Any]:
+def read_limited(path: Path, max_bytes: int) -> bytes:
     """Raises `OSError`, or a `ValueError` that says what is wrong with the file."""
     with path.open("rb") as file:  # A device or a pipe has no size to check first.
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise ValueError(f"such a file is at most {format_size(max_bytes)}, and this one is larger")
+    return content
+
+
+def read_json(path: Path, max_bytes: int) -> dict[str, Any]:
+    """Raises as `read_limited` does."""
+    content = read_limited(path, max_bytes)
     try:
         saved = json.loads(content)  # From bytes, it reads a BOM and UTF-16.
     except RecursionError:

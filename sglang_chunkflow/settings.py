@@ -13,7 +13,7 @@ from sglang_chunkflow import exchange_settings
 from sglang_chunkflow.errors import ChunkFlowError, parse_as, quoted
 from sglang_chunkflow.exchange_settings import TOPOLOGY, V_MAJOR, ExchangeSettings
 from sglang_chunkflow.files import parse_path
-from sglang_chunkflow.units import KIB, MIB, format_size, parse_share, parse_size
+from sglang_chunkflow.units import KIB, MIB, format_size, parse_share, parse_size, parse_whole
 
 SWITCH = "chunkflow"
 MIN_CHUNK_BYTES = 64 * KIB
@@ -68,9 +68,11 @@ def _parse_cap(text: str) -> int:
 def _parse_concurrency(text: str) -> int:
     if _WORDS.get(text) is False:
         return 1
-    if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= MAX_CONCURRENCY:
-        raise ChunkFlowError(f"expected auto, or a number of requests from 1 to {MAX_CONCURRENCY}")
-    return int(text)
+    try:
+        return parse_whole(text, 1, MAX_CONCURRENCY)
+    except ChunkFlowError:
+        expected = f"auto, or a number of requests from 1 to {MAX_CONCURRENCY}"
+        raise ChunkFlowError(f"expected {expected}") from None
 
 
 def parse_folder(text: str) -> Path:

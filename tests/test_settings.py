@@ -51,7 +51,8 @@ def test_defaults_and_auto_are_the_same():
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"), [(4, 4), (" 4 ", 4), ("64", 64), ("off", 1), (False, 1), ("AUTO", None)]
+    ("typed", "meant"),
+    [(4, 4), (4.0, 4), (" +4 ", 4), ("64", 64), ("off", 1), (False, 1), ("AUTO", None)],
 )
 def test_concurrency(typed, meant):
     assert read(concurrency=typed).concurrency == meant and read().concurrency is None

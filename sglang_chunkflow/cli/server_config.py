@@ -5,7 +5,10 @@ import json
 from collections.abc import Sequence
 
 from sglang_chunkflow.errors import ChunkFlowError, parse_as
-from sglang_chunkflow.files import parse_path
+from sglang_chunkflow.files import parse_path, read_limited
+from sglang_chunkflow.units import MIB
+
+MAX_CONFIG_BYTES = MIB
 
 
 def check_config(server_flags: Sequence[str]) -> None:
@@ -21,7 +24,8 @@ def check_config(server_flags: Sequence[str]) -> None:
     if path.is_fifo():  # It can be read only once.
         return
     try:
-        config = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
+        content = read_limited(path, MAX_CONFIG_BYTES)
+        config = (json.loads if path.suffix == ".json" else yaml.safe_load)(content)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = f"line {mark.line + 1}: {vars(error)['problem']}" if mark else str(error)

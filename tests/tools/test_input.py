@@ -45,6 +45,7 @@ NUMBERS = [
     "plan flux --gpu l4 --link {}",
     "plan flux --gpu l4 --chunkflow-memory {}",
     "plan flux --gpu l4 --chunkflow-resident {}",
+    "plan flux --gpu l4 --chunkflow-concurrency {}",
     "plan flux --gpu l4 --chunkflow-exchange v-major --chunkflow-v-major-warmup {}",
     "plan flux --gpu l4 --chunkflow-exchange v-major --chunkflow-v-major-refresh {}",
     "plan flux --gpu l4 --chunkflow-exchange topology --chunkflow-topology-groups {}",
@@ -139,6 +140,13 @@ def test_endless_file(refusal, monkeypatch, tmp_path):
     assert "at most 1MiB" in refusal("ab --show {}", "/dev/zero")
     (tmp_path / MANIFEST_FILE).symlink_to("/dev/zero")
     assert "is damaged" in refusal("ab --model-path {}", tmp_path)
+
+
+@pytest.mark.parametrize("command", ["ab", "generate", "pack model"])
+def test_config_too_large_to_be_one(refusal, tmp_path, command):
+    with (path := tmp_path / "weights.yaml").open("wb") as file:
+        file.truncate(MIB + 1)
+    assert "at most 1MiB" in refusal(command + " --config {}", path)
 
 
 @pytest.mark.parametrize(
