@@ -14,6 +14,8 @@ from sglang_chunkflow.errors import ChunkFlowError, parse_as
 from sglang_chunkflow.files import parse_path
 
 MAX_STEPS, MAX_REPEATS, MAX_SEED, MAX_CLIENTS = 1000, 100, 2**32 - 1, 64
+# Exit statuses. Bad input has 2, as in every command.
+FAILED, UNCHECKED = 1, 3
 
 # Flags that the arms or the runner set themselves.
 RESERVED = (
@@ -67,7 +69,7 @@ def show(path: Path, html: str | None) -> None:
 
 
 def run(args: argparse.Namespace, server_flags: Sequence[str]) -> int:
-    from sglang_chunkflow.tools.ab import comparison, figures, subject, table
+    from sglang_chunkflow.tools.ab import comparison, figures, subject, table, verdict
     from sglang_chunkflow.tools.ab.html import page
     from sglang_chunkflow.tools.client import Request, Shape
 
@@ -94,7 +96,9 @@ def run(args: argparse.Namespace, server_flags: Sequence[str]) -> int:
     print(file=sys.stderr)  # After the progress, so that the output's first line is the verdict.
     print(f"{table.render(results)}\n\nSaved to {path}")
     print(f"The page is {page.save_page(results, page_path)}")
-    return 0 if figures.chunkflow_passed(results) else 1
+    if not figures.chunkflow_passed(results):
+        return FAILED
+    return UNCHECKED if any(map(verdict.why_unchecked, figures.case_results(results))) else 0
 
 
 def _report_path(given: Path | None) -> Path:

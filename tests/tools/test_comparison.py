@@ -1,10 +1,13 @@
 """Which arms a comparison runs, what it says of them, and its progress. Servers are made up."""
 
+import itertools
+import signal
 import threading
 from types import SimpleNamespace
 
 import pytest
 
+from sglang_chunkflow.cli.main import main
 from sglang_chunkflow.stats import BlockList, Measurement, RankStats
 from sglang_chunkflow.tools.ab import comparison
 from sglang_chunkflow.tools.ab.figures import chunkflow_passed
@@ -63,12 +66,13 @@ def compare(monkeypatch, tmp_path):
 
 def answers(**by_kind):
     """No offload has no room for the large request. `None` has none either."""
+    takes = itertools.count()
 
     def answer(kind, request):
         output = {"resident": None, **by_kind}.get(kind, "right") if request == LARGE else "right"
-        if output is None:
-            raise ServerError("CUDA out of memory")
-        return output
+        if output in (None, "error"):
+            raise ServerError(output or "CUDA out of memory")
+        return f"take {next(takes)}" if output == "varies" else output
 
     return answer
 
@@ -99,6 +103,30 @@ def test_a_plain_load_stands_in_where_no_offload_fails(compare, outputs, ran, en
     assert references(report) == ["no offload", *ran]
     assert verdict(report).endswith(ending) and chunkflow_passed(report) is passed
     assert ("FAILED at 1 of 2 sizes" in verdict(report)) is (outputs == {"chunkflow": None})
+
+
+@pytest.mark.parametrize(
+    ("outputs", "status", "note"),
+    [
+        ({}, 0, None),
+        ({"chunkflow": "wrong"}, 1, None),
+        ({"plain": None, "chunkflow": "nan"}, 1, None),
+        ({"plain": None}, 3, "a plain load ran out of memory. Check a smaller --request"),
+        ({"plain": "nan"}, 3, "a plain load cannot run this model. Check on a machine"),
+        ({"plain": "error"}, 3, "gave a result. Look for the cause in their logs"),
+        ({"resident": "varies"}, 3, "no offload gave two results for one request. Leave out"),
+    ],
+)
+def test_only_checked_outputs_are_a_success(monkeypatch, tmp_path, capsys, outputs, status, note):
+    answer = answers(**outputs)
+    monkeypatch.setattr(comparison, "Server", lambda f, _, v: MadeUpServer(answer, f, v))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # Or they outlive the test.
+    monkeypatch.chdir(tmp_path)
+    sizes = [f"--request={request.shape}" for request in (SMALL, LARGE)]
+    assert main(["ab", "--model-path=.", "--steps=2", "--report=report.json", *sizes]) == status
+    for text in " ".join(capsys.readouterr().out.split()), (tmp_path / "report.html").read_text():
+        assert ("Outputs at 128x64 are UNCHECKED" in text) is bool(note)
+        assert "Outputs at 64x64" not in text and (note or "") in text
 
 
 def timed(report, ours, stock):

@@ -14,7 +14,7 @@ from sglang_chunkflow.tools.ab.figures import (
     ran_on_cpu,
 )
 from sglang_chunkflow.tools.ab.report import Arm, Failure, Report
-from sglang_chunkflow.tools.ab.verdict import verdict
+from sglang_chunkflow.tools.ab.verdict import verdict, why_unchecked
 from sglang_chunkflow.tools.text import grid, printable
 from sglang_chunkflow.units import GIB, format_size
 
@@ -98,11 +98,9 @@ def notes_on(result: CaseResult, on_cpu: bool) -> list[str]:
     notes = [describe_failure(arm, failure) for arm, failure in result.failed]
     if ours is None:
         return notes
-    if result.reference is None:
-        notes.append("Outputs are unchecked: neither no offload nor a plain load gave a result.")
-    elif result.matches(ours) is None:
-        notes.append("Outputs are unchecked: the reference gave two results for the same request.")
-    elif resident is None:
+    if unchecked := why_unchecked(result):
+        notes.append(unchecked)
+    elif result.reference and resident is None:
         notes.append("The reference is a plain load, which copies each block and then runs it.")
     if resident is None and not on_cpu:
         notes.append("As no offload's step is unknown, the bound is the link's.")

@@ -27,6 +27,29 @@ def verdict(report: Report) -> str:
     return f"{subject} {speed}, {memory}, and {_bytes(served)}."
 
 
+def why_unchecked(result: CaseResult) -> str | None:
+    """The cause and the fix, where ChunkFlow's output could not be compared with any other."""
+    if result.ours is None or result.matches(result.ours) is not None:
+        return None
+    plain = next((failure for arm, failure in result.failed if arm.kind == "plain"), None)
+    if result.reference:
+        cause = f"{_REFERENCES[result.reference.arm.kind]} gave two results for one request"
+        fix = "Leave out any flag that makes SGLang's results vary."
+    elif any(figures.arm.kind == "plain" for figures in result.finished):
+        cause = "no offload gave no result, and a plain load cannot run this model"
+        fix = "Check on a machine where the model fits without offload."
+    elif plain and plain.out_of_memory:
+        cause = "no offload gave no result, and a plain load ran out of memory"
+        fix = (
+            "Check a smaller --request or, if the model did not load, on a machine with RAM "
+            "for all of its weights."
+        )
+    else:
+        cause = "neither no offload nor a plain load gave a result"
+        fix = "Look for the cause in their logs, beside the report, and run again."
+    return f"Outputs at {result.request.shape} are UNCHECKED, as {cause}. {fix}"
+
+
 def _speed(served: Sequence[CaseResult]) -> str:
     pairs = [(result.ours, result.quickest_stock) for result in served if result.ours]
     times = [(ours.seconds_each, stock.seconds_each) for ours, stock in pairs if stock]
