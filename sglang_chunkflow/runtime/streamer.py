@@ -510,7 +510,11 @@ class Streamer:
         for run in request.first_runs():
             plan = planner.next_plan(request, run)
             plans.append((run.group, plan, planner.room_beside(request, run, plan)))
-        self.memory.preload(plans, self._idle_room())
+        room = self._idle_room()
+        # A first step hides a fetch from host memory, but waits for one from disk.
+        if any(group.is_on_disk for group, _, _ in plans):
+            room = planner.idle_room(request, request.first_stage)
+        self.memory.preload(plans, room)
         self.memory.preload_encoders(planner.encoder_room(request))
 
     def _traffic(self) -> Traffic:

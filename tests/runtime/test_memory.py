@@ -63,6 +63,15 @@ def test_only_what_the_vae_needs_is_given_up_for_it():
     assert server.request(vae=64 * KIB) == [MODEL_BYTES - kept, 0, 0]
 
 
+def test_residents_from_disk_come_back_into_the_vaes_room_before_an_encoders(monkeypatch):
+    server = Server(MODEL_BYTES + 24 * KIB, layers=16)
+    monkeypatch.setattr(type(server.models[0].group), "is_on_disk", True)
+    for _ in range(3):
+        sent = server.request(vae=64 * KIB)
+    assert sent == [0, 0, 0] and not server.streamer.request.at_minimum
+    assert server.stats.idle_bytes == MODEL_BYTES
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_no_order_of_sizes_runs_out_where_nothing_resident_would_fit(seed):
     rng, kept = random.Random(seed), []
