@@ -46,7 +46,7 @@ class Point:
     @property
     def branches(self) -> int:
         """Forward passes a step. FLUX and HunyuanVideo have their guidance distilled."""
-        return 2 if self.family == "wan" else 1
+        return 1 if self.family in ("flux", "hunyuan") else 2
 
     @property
     def grid(self) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from sglang.multimodal_gen.runtime.platforms.plugins import HookRegistry, HookType
 
-from bench_options import HAS_PEER, NO_PROBE, READY, Options
+from bench_options import HAS_PEER, NO_PROBE, READY, UNBATCHED, Options
 
 Original = Callable[..., Any]
 
@@ -18,6 +18,8 @@ _THUMBNAIL_SIDE, _THUMBNAIL_FRAMES = 8, 2
 
 
 def _start_worker(original: Original, *args: Any, **named: Any) -> None:
+    from sglang.multimodal_gen.runtime.pipelines_core.stages.denoising import DenoisingStage
+
     import emulated_peer
     from sglang_chunkflow.integration import measure as meter
     from sglang_chunkflow.integration import worker as rank
@@ -30,6 +32,8 @@ def _start_worker(original: Original, *args: Any, **named: Any) -> None:
         emulated_peer.rebind(rank.Worker, "_collectives_cross_host_link", lambda _: True)
     if os.environ.get(NO_PROBE):
         emulated_peer.rebind(meter, "link_bandwidth", lambda _: None)
+    if os.environ.get(UNBATCHED) and hasattr(DenoisingStage, "_should_batch_cfg"):  # From 1.0.
+        emulated_peer.rebind(DenoisingStage, "_should_batch_cfg", lambda *_, **__: False)
     original(*args, **named)
     print(READY, flush=True)
 

@@ -12,6 +12,8 @@ READY = "The benchmark's hooks are in place."
 HAS_PEER = "CHUNKFLOW_BENCH_HAS_PEER"
 # Set for a server whose stats need no reading of the link, which takes longer than many requests.
 NO_PROBE = "CHUNKFLOW_BENCH_NO_PROBE"
+# Set for a stock server that must run guidance's branches in turn, where it would batch them.
+UNBATCHED = "CHUNKFLOW_BENCH_UNBATCHED"
 
 _BATCH, _THUMBNAIL, _RESIDENT, _TRACE = "batch ", "thumbnail", "resident ", "trace every "
 _EXCHANGE = "exchange "

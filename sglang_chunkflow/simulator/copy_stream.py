@@ -44,7 +44,8 @@ class SimulatedCopyStream:
     ) -> None:
         self._copies, self._next = copies, next(copies, None)
         self._beside_copy = _BESIDE_COPY[hardware.transport]
-        self._chunk_s = (chunk_bytes or math.inf) * copy_s_per_byte(hardware, chunk_bytes)
+        # On average, a gate shuts halfway through a chunk.
+        self._in_flight_s = (chunk_bytes or math.inf) / 2 * copy_s_per_byte(hardware, chunk_bytes)
         self._lane = plan.staging_bytes or plan.lane_bytes
         self._capacity = plan.staging_bytes or plan.lane_bytes * plan.lanes
         self._head = self._fetch = 0
@@ -80,7 +81,7 @@ class SimulatedCopyStream:
         """How long a collective takes beside the stream."""
         left_s, spent_s = alone_s, 0.0
         # A shut gate lets the chunk in flight end, and any gather. Without it, chunks are no help.
-        open_until_s = self._sent_s + self._chunk_s if gated else math.inf
+        open_until_s = self._sent_s + self._in_flight_s if gated else math.inf
         while True:
             end_s, is_gather = self._stretch()
             if is_gather:

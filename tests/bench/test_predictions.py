@@ -19,7 +19,7 @@ from sglang_chunkflow.simulator.step import without_offload
 from sglang_chunkflow.stats import Measurement, RankStats
 from sglang_chunkflow.tools.ab.figures import Spread
 from sglang_chunkflow.tools.ab.report import Case, Failure, Report, Sample
-from sglang_chunkflow.tools.plan.models import preset
+from sglang_chunkflow.tools.plan.models import load_model
 
 GPU = "NVIDIA H100 80GB HBM3"
 TRUTH = replace(
@@ -38,7 +38,7 @@ HELD_OUT = "hunyuan/1280x720x33/kernel"
 
 def record_of(point, noise):
     link = noise.uniform(39e9, 55e9)
-    sizes = replace(cost.rough_sizes(point), fixed_bytes=preset(point.model).dit.fixed_bytes)
+    sizes = replace(cost.rough_sizes(point), fixed_bytes=load_model(point.model).dit.fixed_bytes)
     made = {spec.name: spec.new_arm() for spec in arms.arms_of(point, sizes)}
     resident, ours = made[arms.NO_OFFLOAD], made[arms.DEFAULTS]
     case = SimpleNamespace(
@@ -77,7 +77,7 @@ def test_split_leaves_enough_cases_even_without_the_largest():
     assert set(calibration.CALIBRATION) <= {point.name for point in POINTS}
     quick = [p for p in suite.without_largest(POINTS) if p.name not in calibration.CALIBRATION]
     assert len(quick) >= predictions.CASES
-    assert {point.family for point in quick} == {"wan", "flux", "hunyuan"}
+    assert {point.family for point in quick} == {"wan", "flux", "hunyuan", "qwen-image"}
 
 
 def test_a_case_is_simulated_at_its_own_size(records):

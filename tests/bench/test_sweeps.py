@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import msgspec
 import pytest
-from cases.sweeps import arms, cost, findings, measure, page, schedule, store, suite
+from cases.sweeps import arms, cost, findings, measure, page, schedule, store, suite, tables
 from cases.sweeps.outcome import Results
 from harness import DOCS, machine
 from harness.points import Point
 from run import main
+from support import ROOT
 from support.servers import assert_benchmark_runs
 
-from sglang_chunkflow.stats import Measurement, RankStats
+from sglang_chunkflow.stats import Breakdown, Measurement, RankStats
 from sglang_chunkflow.tools.ab.report import Sample
 from sglang_chunkflow.tools.client import ServerError
 
@@ -156,6 +157,22 @@ def test_the_bound_is_the_longer_of_the_link_and_no_offload(host, no_page, no_of
     assert f"The bound: {expected}" in host.losses()
 
 
+@pytest.mark.parametrize(
+    ("wait_ms", "yielding", "limit"),
+    [(90, False, "link"), (9, True, "pauses"), (9, False, "launches")],
+)
+def test_a_case_far_from_its_bound_is_profiled(host, no_page, wait_ms, yielding, limit):
+    host.command(f"--only={FLUX}")
+    host.step_ms[arms.DEFAULTS] = 146  # The bound is 140.
+    host.command("--only=flux/batch-4/one-gpu")
+    (case,) = findings.far_from_bound(list(host.results().cases.values()))
+    case.ours.latest.last_request = Breakdown(3, 450, 0, wait_ms, 6, 0, 0, 0, 0, 150)
+    case.ours = replace(case.ours, yielding=yielding)
+    row = tables.profile_row(case)
+    assert (row["Case"], row["Unpacking ms"], row["Limit"]) == (f"`{FLUX}`", "2.0", limit)
+    assert row["GB/s"] == ("47 of 50" if limit == "link" else "-")
+
+
 def test_page_with_cases_missing(host):
     assert host.command("--render") == 0 and not host.started
     assert f"0 of {len(suite.SUITE)} cases" in (host.folder / "sweeps.md").read_text()
@@ -170,7 +187,13 @@ def test_published_page_is_what_the_published_results_give(tmp_path):
     assert (tmp_path / "sweeps.md").read_text() == (DOCS / "sweeps.md").read_text()
 
 
-def test_published_results_open_whole_and_need_no_measuring():
+def test_published_results_need_no_measuring():
+    records = store.load([store.FOLDER])
+    assert {store.state(point, records) for point in suite.SUITE} == {"saved"}
+
+
+@pytest.mark.parametrize("folder", [store.FOLDER, ROOT / "tests/data/sweeps-version-1"])
+def test_saved_results_open_whole(folder):
     def assert_kept(saved, loaded):
         if isinstance(saved, dict):
             for key, value in saved.items():
@@ -181,9 +204,9 @@ def test_published_results_open_whole_and_need_no_measuring():
         else:
             assert saved == loaded
 
-    records = store.load([store.FOLDER])
-    assert {store.state(point, records) for point in suite.SUITE} == {"saved"}
-    for path in store.FOLDER.glob("*.json"):
+    records = store.load([folder])
+    assert all(case.identical for case in Results(records).cases.values()) and records
+    for path in folder.glob("*.json"):
         for saved in json.loads(path.read_text())["cases"]:
             name = msgspec.convert(saved["point"], Point).name
             assert_kept(saved, msgspec.to_builtins(records[name]))
@@ -212,25 +235,25 @@ def test_arm_that_hangs_is_stopped_and_the_others_go_on(host, no_page, capsys):
 
 
 def test_arms_take_turns_and_stock_gets_its_best_settings(host, no_page):
-    host.step_ms["stock (prefetch 2, resident 1 permanent)"] = 240
-    host.command("--only=wan-5b-whole")
+    host.step_ms[suite.STOCK_UNBATCHED] = 240
+    host.command("--only=qwen-image/2048x2048")
     assert host.timed == host.timed[::-1] and len(host.timed) == 2 * len(set(host.timed))
-    assert "stock (prefetch 1, resident 2 permanent)" in host.timed
+    assert "stock (prefetch 1)" in host.timed
     (case,) = host.results().cases.values()
     assert case.gain() == 240 / 150
 
 
 def test_each_transport_has_its_own_tuned_server(host, no_page):
-    host.command("--only=flux/batch-16", "--max-servers=16")
+    host.command("--only=flux/batch-8", "--max-servers=16")
     names = [spec.name for spec in host.started]
     assert (names.count(arms.DEFAULTS), names.count(arms.PAPER)) == (3, 1)
 
 
 def test_time_limit_leaves_out_what_will_not_fit(host, no_page, capsys):
     assert host.command("--only=flux", "--minutes=1") == 0 and not host.started
-    assert "15 cases did not fit" in capsys.readouterr().out
+    assert "13 cases did not fit" in capsys.readouterr().out
     host.command("--only=flux", "--minutes=2.5", "--max-servers=16")
-    assert FLUX in host.results().cases and len(host.results().cases) < 15
+    assert FLUX in host.results().cases and len(host.results().cases) < 13
 
 
 def test_budget_learns_how_slow_the_host_is():

@@ -111,28 +111,22 @@ def test_bundles_of_image_to_video():
 
 
 def test_bytes_are_those_that_a_real_server_reported():
-    ours = SWEEPS.cases["wan-5b-whole/832x480x17/one-gpu"].ours.latest
-    scenario = Scenario(WAN_5B, Job(832, 480, 17, 1, 2), H100, ONE)
+    ours = SWEEPS.cases["wan-5b/832x480x17/one-gpu"].ours.latest
+    dit = replace(WAN_5B, depths=(6,))
+    scenario = Scenario(dit, Job(832, 480, 17, 1, 2), H100, ONE)
     point = Predictor(scenario, Settings(resident=0)).choose()
-    assert WAN_5B.block_bytes == ours.raw_host_bytes
+    assert dit.block_bytes == ours.raw_host_bytes
     assert point.plan.cache_bytes == ours.cache_bytes
     assert point.weight_bytes == pytest.approx(ours.weight_bytes, rel=0.001)
-    assert point.step.wire_bytes == pytest.approx(ours.wire_bytes_per_step, rel=0.001)
-
-
-KNOWN_MISSES = {
-    (5, "kernel", arms.NO_OFFLOAD): "the simulated step is 21% too long",
-    (17, "kernel", arms.PAPER): "the simulated collectives are 21% too long",
-}
+    sent = SWEEPS.cases["wan-5b/832x480x17/one-gpu"].ours.wire_bytes
+    assert point.step.wire_bytes == pytest.approx(sent, rel=0.001)
 
 
 @pytest.mark.parametrize("arm", [arms.NO_OFFLOAD, arms.STOCK, arms.PAPER])
 @pytest.mark.parametrize("transport", ["copy-engine", "kernel"])
 @pytest.mark.parametrize("frames", [5, 17, 33])
-def test_simulated_contention_is_near_the_emulated(frames, transport, arm, request):
+def test_simulated_contention_is_near_the_emulated(frames, transport, arm):
     """The arms that `bench/run.py predictions` does not judge."""
-    if reason := KNOWN_MISSES.get((frames, transport, arm)):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     case = SWEEPS.cases[f"wan-14b/832x480x{frames}/{transport}"]
     scenario, measured = scenario_of(case, H100), case.arms[arm]
     step = {

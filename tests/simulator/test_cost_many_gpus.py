@@ -101,7 +101,7 @@ def test_with_nothing_to_compute_a_step_is_its_copies_and_gathers_in_turn(card, 
 @pytest.mark.parametrize(
     ("start_s", "gated", "took_s", "left_s"),
     [
-        (0, True, 10, (3, 4)),  # One chunk passes the gate.
+        (0, True, 10, (3.5, 4)),  # Half a chunk passes the gate.
         (1.5, True, 12, (0, 4)),  # The copy ends within its chunk, so its gather runs.
         (3, True, 11, (0, 4)),  # A gather ignores the gate, and the next copy does not.
         (0, False, 14, (0, 0)),

@@ -9,7 +9,7 @@ from sglang_chunkflow.simulator.prediction import Predictor
 from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
 from sglang_chunkflow.simulator.step import Step
 from sglang_chunkflow.tools.models.catalog import MODELS
-from sglang_chunkflow.tools.plan.models import preset
+from sglang_chunkflow.tools.plan.models import load_model
 
 # Fixed before any sweep was measured. A case named here is never judged, in any arm, and no step
 # time of another case enters the fit.
@@ -40,7 +40,7 @@ CALIBRATION = tuple(dict.fromkeys((*NO_OFFLOAD, *FETCHING)))
 def scenario_of(case: Outcome, hardware: Hardware) -> Scenario:
     """Only the link's reading is taken from the case's measurements."""
     point, shape = case.point, case.point.shape
-    dit = replace(preset(point.model).dit, depths=MODELS[point.model].split(point.blocks))
+    dit = replace(load_model(point.model).dit, depths=MODELS[point.model].split(point.blocks))
     job = Job(shape.width, shape.height, shape.frames or 1, point.batch, point.branches)
     hardware = replace(hardware, link_bytes_per_s=case.link_bytes_per_s.median)
     if point.emulated:

@@ -14,7 +14,7 @@ from cases.sweeps.outcome import Outcome, Results
 from harness.page import add_render_options, rewrite, table
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.simulator.hardware import find_card
-from sglang_chunkflow.tools.plan.models import PRESETS
+from sglang_chunkflow.tools.models.catalog import MODELS
 
 CASES, FAMILIES, MEDIAN, WORST = 24, 3, 0.05, 0.12
 
@@ -55,7 +55,7 @@ class Comparison:
 
 
 def _flaw(case: Outcome) -> str | None:
-    if case.point.model not in PRESETS:
+    if MODELS[case.point.model].is_tiny:
         return "a tiny model"
     if case.ours is None or (case.resident is None and case.point.name in CALIBRATION):
         return "an arm failed"
@@ -85,7 +85,7 @@ def compare(results: Results) -> Comparison:
 def _summary(found: Comparison) -> str:
     target = (
         f"The target is a median error of at most {MEDIAN:.0%} and a worst of {WORST:.0%}, over at "
-        f"least {CASES} cases of the three families"
+        f"least {CASES} cases of three families"
     )
     if not found.judged:
         return f"**No held-out case is measured yet.**\n{target}."

@@ -1,14 +1,14 @@
 """The arms of a case. Arms that are equal share a process, whichever case they belong to."""
 
-from bench_options import HAS_PEER, NO_PROBE
+from bench_options import HAS_PEER, NO_PROBE, UNBATCHED
 from cases.sweeps.suite import (
     PACK_OFF,
     PAPER_CHUNK,
     STARTUP,
-    WHOLE,
+    STOCK_UNBATCHED,
+    WITH_DIFFUSERS,
     YIELD_OFF,
     YIELD_ON,
-    has_diffusers,
 )
 from harness.arms import NO_OFFLOAD_ARM, Spec
 from harness.models import Sizes, stock_arms
@@ -25,9 +25,6 @@ DIFFUSERS_RESIDENT, DIFFUSERS = "diffusers, resident", "diffusers, group offload
 
 _VARIANTS = {PACK_OFF: "pack=off", YIELD_ON: "yield=on", YIELD_OFF: "yield=off"}
 _GATE_ALONE = ("pack=off", "lockstep=off", "text-cache=off", "yield=on")
-# Two of buffers, and under two for the text cache and the waiting branch. With few blocks, those
-# last would buy stock a share of the model that they do not at full depth, so it gets none.
-_WHOLE_MODELS_BLOCKS = 4
 
 
 def is_diffusers(spec: Spec) -> bool:
@@ -59,13 +56,15 @@ def arms_of(point: Point, sizes: Sizes) -> list[Spec]:
         options = (*_GATE_ALONE, f"chunk-size={chunk}")
         return Spec("chunkflow", chunk_arm(chunk), flags(*options), (NO_PROBE,))
 
-    if point.group == WHOLE:
-        allowance = _WHOLE_MODELS_BLOCKS * sizes.block_bytes // point.blocks + 1
     specs = [*stock_arms(stock_settings.candidates(sizes.lists, allowance)), tuned(DEFAULTS)]
     if point.group == STARTUP:
         return specs
     specs += [NO_OFFLOAD_ARM, paper(PAPER_CHUNK)]
-    specs += [tuned(x, _VARIANTS[x]) if x in _VARIANTS else paper(x) for x in point.extras]
-    if has_diffusers(point):
-        specs += [Spec("resident", DIFFUSERS_RESIDENT), Spec("stock", DIFFUSERS)]
+    for extra in point.extras:
+        if extra == WITH_DIFFUSERS:
+            specs += [Spec("resident", DIFFUSERS_RESIDENT), Spec("stock", DIFFUSERS)]
+        elif extra == STOCK_UNBATCHED:
+            specs.append(Spec("stock", extra, specs[0].flags, (UNBATCHED,)))
+        else:
+            specs.append(tuned(extra, _VARIANTS[extra]) if extra in _VARIANTS else paper(extra))
     return specs

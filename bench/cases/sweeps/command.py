@@ -100,7 +100,7 @@ def _measure(
     budget = schedule.Budget(args.minutes * 60)
     if not args.tiny:
         machine.require_gpu("--render or --tiny")
-    if any(map(suite.has_diffusers, plan.wanted)):
+    if any(suite.WITH_DIFFUSERS in point.extras for point in plan.wanted):
         machine.require_package("accelerate", "diffusers' group offload")
     args.out.mkdir(parents=True, exist_ok=True)
     plan.kept_log.touch()  # A folder that cannot be written should fail now, not after a case.

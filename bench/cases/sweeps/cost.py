@@ -14,7 +14,7 @@ from sglang_chunkflow.tools.models.catalog import MODELS
 _FLOPS, _LINK_BYTES_PER_S, _WRITE_BYTES_PER_S = 420e12, 45e9, 0.7e9
 _REQUEST_S, _SOLO_START_S, _EACH_MORE_START_S, _COMPILE_S = 0.25, 45, 3, 20
 _TUNING_REQUESTS = 3
-_TEXT_TOKENS = {"flux": 512, "hunyuan": 161, "wan": 0}
+_TEXT_TOKENS = {"flux": 512, "hunyuan": 161, "wan": 0, "qwen-image": 30}
 
 
 def rough_sizes(point: Point) -> Sizes:

@@ -9,6 +9,8 @@ from sglang_chunkflow.tools.ab.table import describe_failure
 
 # Steps this close count as equal.
 TIE = 0.03
+# A case that is further than this above its bound gets a profile.
+NEAR_BOUND = 0.05
 
 # How much longer ChunkFlow's step is than another, as a share. `None` where that was not measured.
 Excess = Callable[[Outcome], float | None]
@@ -57,6 +59,10 @@ def losses(cases: Sequence[Outcome]) -> Iterator[str]:
             "times its own resident step. It also moves the weights outside the blocks, so few "
             "blocks overstate that."
         )
+
+
+def far_from_bound(cases: Sequence[Outcome]) -> list[Outcome]:
+    return [case for case in cases if (case.over_bound or 0) > NEAR_BOUND]
 
 
 def caveats(results: Results) -> Iterator[str]:

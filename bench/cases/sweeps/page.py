@@ -1,6 +1,6 @@
 """Writes `sweeps.md` and its plots from saved results. `page.md` holds the fixed text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from string import Template
@@ -8,9 +8,9 @@ from textwrap import fill
 
 from bench_options import ONE_GPU
 from cases.sweeps import findings, plots, tables
-from cases.sweeps.outcome import Results
+from cases.sweeps.outcome import Outcome, Results
 from cases.sweeps.plots import Panel
-from cases.sweeps.suite import OTHER_CHUNKS, SUITE, TITLES, WHOLE
+from cases.sweeps.suite import OTHER_CHUNKS, STARTUP, SUITE, TITLES
 from harness.page import table
 from harness.points import EMULATED, TRANSPORTS
 from sglang_chunkflow.tools.models.catalog import MODELS
@@ -56,7 +56,7 @@ def write(results: Results, folder: Path) -> Path:
         for group in swept.values()
         for _, found in groupby(group, key=lambda case: case.point.workload)
     )
-    sized = [*(case for found in capped.values() for case in found), *results.of(WHOLE, [ONE_GPU])]
+    sized = [case for found in capped.values() for case in found]
     sections = {
         "setting": list(_setting(results)),
         "workload": [
@@ -68,6 +68,7 @@ def write(results: Results, folder: Path) -> Path:
             table(map(tables.memory_row, sized)),
         ],
         "losses": list(findings.losses(cases)),
+        "profiles": list(_profiles(cases)),
         "stalls": [plot("stalls", by_transport(_STALL_WORKLOADS), plots.stalls)],
         "chunks": [plot("chunks", [chunk_panels], plots.chunks)],
         "startup": [table(tables.start_rows(results.startup)) if results.startup else ""],
@@ -78,6 +79,14 @@ def write(results: Results, folder: Path) -> Path:
     text = Template(Path(__file__).with_name("page.md").read_text()).substitute(filled)
     (folder / PAGE).write_text(text)
     return folder / PAGE
+
+
+def _profiles(cases: Sequence[Outcome]) -> Iterator[str]:
+    if far := findings.far_from_bound(cases):
+        yield f"These {len(far)} of {len(cases)} cases are over {findings.NEAR_BOUND:.0%} above it:"
+        yield table(map(tables.profile_row, far))
+    elif cases:
+        yield f"No case is over {findings.NEAR_BOUND:.0%} above it."
 
 
 def _groups() -> list[str]:
@@ -94,13 +103,14 @@ def _setting(results: Results) -> Iterator[str]:
         devices.add(device := ranks[0].device if ranks else "no device")
         packages = f"**SGLang {report.packages['sglang']}** and torch {report.packages['torch']}"
         flags = f", with `{' '.join(record.server_flags)}`" if record.server_flags else ""
-        hosts[f"Run on {report.created[:10]} on **{device}**, {packages}{flags}."] = None
+        what = "Start-up ran" if point.group == STARTUP else "Steps were timed"
+        hosts[f"{what} on {report.created[:10]} on **{device}**, {packages}{flags}."] = None
         if point.blocks != (whole := MODELS[point.model].blocks):
             depths[point.group] = f"`{point.group}` {point.blocks} of {whole}"
     saved = {record.point.name for record in results.records}
     identical = sum(case.identical is True for case in results.cases.values())
     sentences = [
-        *sorted(hosts),
+        *sorted(hosts, reverse=True),
         f"Blocks: {', '.join(sorted(depths.values()))}." if depths else "",
         f"{sum(point.name in saved for point in SUITE)} of {len(SUITE)} cases are saved.",
         f"ChunkFlow's outputs equal no offload's in {identical} of the {len(results.cases)} that "

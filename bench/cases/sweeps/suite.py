@@ -15,25 +15,30 @@ TITLES = {
     "wan-14b": "Wan 14B",
     "wan-5b": "Wan2.2-TI2V-5B",
     "hunyuan": "HunyuanVideo",
+    "qwen-image": "Qwen-Image",
 }
-WHOLE, STARTUP = "wan-5b-whole", "startup"
+STARTUP = "startup"
 # Arms that only some cases have.
 PACK_OFF, YIELD_ON, YIELD_OFF = "pack off", "yield on", "yield off"
+WITH_DIFFUSERS, STOCK_UNBATCHED = "diffusers", "stock (unbatched guidance)"
 PAPER_CHUNK, OTHER_CHUNKS = "16MiB", ("4MiB", "64MiB", "256MiB")
 
 
 def _workloads(group: str, model: str, blocks: int, *shapes: Shape) -> list[Point]:
-    """The first is link-bound on a fast link, and quick, so it gets more steps."""
+    """The first two are quick, and their steps vary most, so they get more steps."""
     return [
-        Point(group, model, blocks, str(shape), shape, (6, 4, 3, 3, 3)[place], in_paper=place > 0)
+        Point(group, model, blocks, str(shape), shape, (8, 6, 3, 3, 3)[place], in_paper=place > 0)
         for place, shape in enumerate(shapes)
     ]
 
 
 def _sweep(workloads: Sequence[Point], chunks_at: int | None = None) -> Iterator[Point]:
     for place, point in enumerate(workloads):
-        for transport in TRANSPORTS:
+        # The largest sizes take most of the time, and their copies hide under either transport.
+        for transport in TRANSPORTS if place <= 2 else (ONE_GPU, KERNEL):
             extras: tuple[str, ...] = ()
+            if transport == ONE_GPU and place == 1:
+                extras += (WITH_DIFFUSERS,)
             if transport == ONE_GPU and place == 2:
                 extras += (PACK_OFF,)
             if transport == KERNEL and place <= 1:
@@ -62,19 +67,19 @@ def _suite() -> Iterator[Point]:
     yield from _sweep(wan_14b)
     yield from _sweep(wan_5b, chunks_at=1)
     yield from _sweep(hunyuan)
+    # The emulated peer cannot take its replicated text, and stock batches guidance only on one GPU.
+    images = image, Shape(1664, 928), Shape(2048, 2048)
+    for point in _workloads("qwen-image", "qwen-image-20b", 6, *images):
+        # Where the copies hide anyway, a batch only costs stock its unmasked attention.
+        extras = (STOCK_UNBATCHED,) * (point.shape == images[-1])
+        yield replace(point, in_paper=False, extras=extras)
     # Deeper, so that the buffers are a smaller part of the memory.
     for share in (0, 0.5, 0.75):
         yield replace(flux[0], group="flux-memory", blocks=15, memory=share)
-    whole = replace(wan_5b[0], group=WHOLE, blocks=MODELS["wan-5b"].blocks)
-    yield whole
-    yield replace(whole, group=STARTUP, workload="wan-5b")
+    yield Point(STARTUP, "wan-5b", MODELS["wan-5b"].blocks, "wan-5b", wan_5b[0].shape, steps=6)
 
 
 SUITE = tuple(_suite())
-
-
-def has_diffusers(point: Point) -> bool:
-    return point.group in TITLES and not point.emulated
 
 
 def without_largest(points: Sequence[Point]) -> list[Point]:

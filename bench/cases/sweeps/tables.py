@@ -13,6 +13,8 @@ from sglang_chunkflow.tools.ab.table import MATCHES, choices, spread
 from sglang_chunkflow.units import GIB
 
 _COLUMNS = {NO_OFFLOAD: "No offload", STOCK: "Stock", DEFAULTS: "ChunkFlow"}
+# A step that spends this share of its time waiting is limited by the link.
+_WAITING = 0.1
 
 
 def _steps(case: Outcome | None) -> Row:
@@ -48,6 +50,28 @@ def memory_row(case: Outcome) -> Row:
         for arm in (STOCK, DEFAULTS)
     }
     return {"Case": f"`{case.point.name}`", **weights, **_steps(case), "Gain": _gain(case)}
+
+
+def profile_row(case: Outcome) -> Row:
+    """Where ChunkFlow's step goes, by the marks that the server made in its last request."""
+    ours, step_ms = case.ours, case.ours.step_ms.median
+    row = {
+        "Case": f"`{case.point.name}`",
+        "Step ms": f"{step_ms:.1f}",
+        "Over the bound": f"{case.over_bound:.0%}",
+    }
+    if (parts := ours.latest.last_request) is None:
+        return row
+    is_waiting = parts.wait_ms > _WAITING * parts.total_ms
+    rate = ours.wire_bytes / (step_ms - case.paused_ms(ours)) / 1e6
+    slower_ms = ours.collective_ms.median - case.resident.collective_ms.median
+    return row | {
+        "Waiting ms": f"{parts.wait_ms / parts.steps:.1f}",
+        "Unpacking ms": f"{parts.unpack_ms / parts.steps:.1f}",
+        "Slower collectives ms": f"{slower_ms:.1f}" if case.point.emulated else "-",
+        "GB/s": f"{rate:.0f} of {case.link_bytes_per_s.high / 1e9:.0f}" if is_waiting else "-",
+        "Limit": "link" if is_waiting else "pauses" if ours.yielding else "launches",
+    }
 
 
 def start_rows(record: Record) -> list[Row]:
