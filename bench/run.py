@@ -19,6 +19,7 @@ class Benchmark(NamedTuple):
 BENCHMARKS = {
     "headline": Benchmark("headline", "whole requests against stock offload, at equal memory"),
     "sweeps": Benchmark("sweeps.command", "step times over models, sizes and memory"),
+    "requests": Benchmark("requests.command", "whole requests over models and sizes, against plan"),
     "auto": Benchmark("auto.command", "automatic residency against residencies set by hand"),
     "exchange": Benchmark("exchange", "time that v-first and v-major save, emulated on one GPU"),
     "exchange-quality": Benchmark("exchange_quality", "bytes that v-major saves, and its PSNR"),

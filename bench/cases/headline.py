@@ -18,6 +18,7 @@ from sglang_chunkflow.tools.ab.comparison import REPEATABLE, new_report
 from sglang_chunkflow.tools.ab.figures import CaseResult, case_results, chunkflow_passed
 from sglang_chunkflow.tools.ab.report import Arm, Case, Report, load_report, save_report
 from sglang_chunkflow.tools.ab.table import spread
+from sglang_chunkflow.tools.ab.verdict import why_unchecked
 from sglang_chunkflow.tools.client import Request, Shape
 from sglang_chunkflow.tools.models.write import write_model
 from sglang_chunkflow.tools.server import Server
@@ -166,4 +167,5 @@ def run(args: argparse.Namespace) -> int:
         print(f"Not measured: {', '.join(missing)}", file=sys.stderr)
     reports = [load_report(path) for path in paths if path.exists()]
     print(table(row for r in reports for case in case_results(r) for row in rows(r, case)))
-    return 0 if all(map(chunkflow_passed, reports)) else 1
+    unchecked = (why_unchecked(result) for report in reports for result in case_results(report))
+    return 0 if all(map(chunkflow_passed, reports)) and not any(unchecked) else 1

@@ -7,35 +7,37 @@ new prompt.
 
 import argparse
 import hashlib
-import io
-import mmap
 import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-import psutil
-
-from harness.arms import ALL_RESIDENT_ARM, NO_OFFLOAD_ARM, Setup, Spec, stock_pipeline_arm, turns
+from harness.arms import (
+    ALL_RESIDENT_ARM,
+    GPU_CAP,
+    NO_OFFLOAD_ARM,
+    Setup,
+    Spec,
+    stock_pipeline_arm,
+    turns,
+)
+from harness.disk import disk_bytes_per_s
 from harness.models import PAIR_ID, link_pair, tiny_model
 from harness.page import Row, table
 from harness.pool import Pool
 from harness.ram_limit import limited_cgroup
-from sglang_chunkflow.store.disk_file import PIECE_BYTES, READERS
+from harness.watched import WatchedServer
 from sglang_chunkflow.tools.ab import subject
 from sglang_chunkflow.tools.client import Request, ServerError, Shape
 from sglang_chunkflow.tools.models.write import write_model
-from sglang_chunkflow.tools.server import Server
 from sglang_chunkflow.units import GIB
 
-_CARD = "SGLANG_DIFFUSION_TEST_CAP_DEVICE_MEMORY_GIB"
 _COLUMNS = "Case", "Arm", "Request s", "Output", "Denoising s", "Waiting, unpacking s", "GPU GiB"
 _COLUMNS += "RAM GiB", "Read GiB", "Sliced", "First request s", "Loading s", "Loading RAM GiB"
 _NO_GUIDANCE = {"guidance_scale": 1.0, "guidance_scale_2": 1.0}
@@ -43,7 +45,6 @@ _NO_GUIDANCE = {"guidance_scale": 1.0, "guidance_scale_2": 1.0}
 _IDLE_S = 6
 # What a machine's RAM holds beside weights: the server, and the reserve that ChunkFlow leaves.
 _BESIDE_WEIGHTS_GIB = 7
-_PROBED_FILES = 8
 
 
 @dataclass(frozen=True)
@@ -137,32 +138,6 @@ class Result:
     figures: Row = field(default_factory=dict)
 
 
-class WatchedServer(Server):
-    """Notes how long its weights take to load, and its most host memory meanwhile."""
-
-    loading_s = 0.0
-    loading_peak_bytes = 0
-
-    def wait_ready(self) -> None:
-        began: list[float] = []
-
-        def watch() -> None:
-            self.loading_peak_bytes = max(self.loading_peak_bytes, self.host_bytes(quick=True))
-            if not began and "Loading required components" in self.log.read_text(errors="replace"):
-                began.append(time.perf_counter())
-
-        super().wait_ready(watch)
-        self.loading_s = time.perf_counter() - min(began, default=time.perf_counter())
-
-    def read_bytes(self) -> int:
-        """From the disk so far, by the kernel's count."""
-        nbytes = 0
-        for process in self.processes():
-            with suppress(psutil.Error):
-                nbytes += process.io_counters().read_bytes
-        return nbytes
-
-
 class Timer:
     """Times a group's requests, one at a time."""
 
@@ -231,20 +206,6 @@ def drop_from_page_cache(paths: Iterable[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def disk_bytes_per_s(paths: Sequence[Path]) -> float:
-    """Past the page cache, with as many readers as a server has."""
-
-    def read(path: Path) -> int:
-        piece = mmap.mmap(-1, PIECE_BYTES)
-        with io.FileIO(os.open(path, os.O_RDONLY | os.O_DIRECT)) as file:
-            offsets = range(0, path.stat().st_size, PIECE_BYTES)
-            return sum(os.preadv(file.fileno(), [piece], at) for at in offsets)
-
-    with ThreadPoolExecutor(READERS) as threads:
-        began = time.perf_counter()
-        return sum(threads.map(read, paths)) / (time.perf_counter() - began)
-
-
 def shrink(group: Group) -> Group:
     """On a tiny model, which a CPU can run."""
     model = tiny_model(group.model)
@@ -277,7 +238,7 @@ def measure(group: Group, args: argparse.Namespace, scratch: Path) -> list[Row]:
                 flags.append(f"--chunkflow-host-memory={arm.ram_gib - _BESIDE_WEIGHTS_GIB}GiB")
             elif arm.ram_gib:
                 members = limits.enter_context(limited_cgroup(int(arm.ram_gib * GIB)))
-            card = {_CARD: str(arm.gpu_gib)} if arm.gpu_gib else {}
+            card = {GPU_CAP: str(arm.gpu_gib)} if arm.gpu_gib else {}
             log = (
                 args.logs or scratch
             ) / f"{name}{'-pair' * group.is_pair}-{group.arms.index(arm)}.log"
@@ -294,8 +255,8 @@ def measure(group: Group, args: argparse.Namespace, scratch: Path) -> list[Row]:
             for spec in (arm.spec for arm in together if arm.spec not in pool.failures):
                 seconds, peak = pool[spec].loading_s, pool[spec].loading_peak_bytes / GIB
                 print(f"{spec.name} loaded in {seconds:.1f} s and {peak:.1f} GiB.", flush=True)
-        if blocks := sorted(cache.glob("*/*.block"))[:_PROBED_FILES]:
-            print(f"The disk reads {disk_bytes_per_s(blocks) / 1e9:.2f} GB/s.", flush=True)
+        if speed := disk_bytes_per_s(cache):
+            print(f"The disk reads {speed / 1e9:.2f} GB/s.", flush=True)
         for request in group.requests:
             rows += (new := Timer(group, pool).rows(request))
             print(table(new), flush=True)

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # An idle server must not spin, and every arm gets the same placement of the encoders and VAE.
 SIDE_BY_SIDE_FLAGS = ("--performance-mode=manual", "--sleep-on-idle")
+# SGLang's own limit on torch's allocator, in GiB.
+GPU_CAP = "SGLANG_DIFFUSION_TEST_CAP_DEVICE_MEMORY_GIB"
 
 
 @dataclass(frozen=True)

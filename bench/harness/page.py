@@ -16,6 +16,7 @@ PAGES = {
     "auto": RESULTS / "auto.md",
     "exchange": RESULTS / "exchange.md",
     "predictions": RESULTS / "predictions.md",
+    "requests": RESULTS / "requests.md",
     "simulated-scaling": RESULTS / "simulated-scaling.md",
 }
 

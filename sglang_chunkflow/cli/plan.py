@@ -80,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--numa-nodes", metavar="N", type=count, help="with GPUs, a host (default: 2 above 4 GPUs)")
     add("--size", "--request", metavar="WxH[xFRAMES]", help="default: the model's own")
     add("--frames", metavar="N", type=whole_number(1, MAX_FRAMES), help="default: the model's own")
-    add("--batch", metavar="N", type=whole_number(1, MAX_BATCH), default=1)
+    add("--batch", metavar="N", type=whole_number(1, MAX_BATCH), default=1, help="outputs at once")
     add(
         "--guidance",
         type=_word,

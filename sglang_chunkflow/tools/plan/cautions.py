@@ -8,7 +8,7 @@ from sglang_chunkflow.simulator.options import Option, is_as_fast_on_half, loses
 from sglang_chunkflow.simulator.scenario import Job
 from sglang_chunkflow.units import format_size
 
-_UNTIMED = ("z-image", "flux2", "ltx-2")
+_UNTIMED = ("flux2", "ltx-2")
 
 
 def _of_memory(best: Option) -> Iterator[str]:
@@ -37,6 +37,8 @@ def _of_the_request(best: Option, asked: Job) -> Iterator[str]:
     if job.width % dit.side or job.height % dit.side:
         width, height = (side - side % dit.side for side in (job.width, job.height))
         yield f"Sides were rounded down to a multiple of {dit.side}: {width}x{height}."
+    if best.chosen.step.limit == "launches":
+        yield "The CPU's launches set this step, and CPUs differ twofold, so its time is a guess."
     if job.frames != asked.frames:
         is_padded = dit.family == "hunyuan" and job.frames > asked.frames
         why = ", so that each GPU has as many latent frames" * is_padded

@@ -1,0 +1,111 @@
+"""Times one model's requests on its servers, which share the GPU and take turns."""
+
+import argparse
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cases.requests import store
+from cases.requests.store import Case, Saved
+from cases.requests.suite import Group, Machine, predict
+from harness.arms import GPU_CAP, Setup, Spec, turns
+from harness.disk import disk_bytes_per_s
+from harness.models import tiny_model
+from harness.pool import Pool
+from harness.watched import WatchedServer
+from sglang_chunkflow.simulator.hardware import find_card
+from sglang_chunkflow.tools.ab import sampling, subject
+from sglang_chunkflow.tools.ab.comparison import OFF, new_report
+from sglang_chunkflow.tools.client import Request, Shape
+from sglang_chunkflow.tools.models.write import write_model
+from sglang_chunkflow.tools.plan.commands import stock_flags
+from sglang_chunkflow.tools.server import Server
+
+_WATCH_EVERY_S, _QUIET_S = 0.25, 0.3
+
+
+class PeakServer(WatchedServer):
+    """Also notes its most host memory since it started."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.peak_host_bytes = 0
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        while self.process.returncode is None:
+            self.peak_host_bytes = max(self.peak_host_bytes, self.host_bytes(quick=True))
+            time.sleep(_WATCH_EVERY_S)
+
+    def wait_for_disk(self) -> None:
+        """`plan`'s times are for a server that has had time to read its residents back."""
+        before = None
+        while before != (before := self.read_bytes()):
+            time.sleep(_QUIET_S)
+
+
+def _arm(group: Group, machine: Machine, cache: Path) -> tuple[Spec, float | None]:
+    """Stock gets the flags that `plan` gives for the largest request, and so its resident share."""
+    if machine.way == "stock":
+        runs = (predict(group, r, machine, find_card("h100-sxm")) for r in group.requests)
+        run = min(runs, key=lambda run: run.resident_share)
+        return Spec("stock", str(machine), (OFF, *stock_flags(run))), run.resident_share
+    flags = ["--chunkflow", f"--chunkflow-gpu-memory={machine.gpu_gib}GiB"]
+    flags += [f"--chunkflow-cache-dir={cache}"]
+    flags += [f"--chunkflow-host-memory={machine.weights_gib}GiB"] * bool(machine.weights_gib)
+    return Spec("chunkflow", str(machine), tuple(flags)), None
+
+
+def _send_first(request: Request, server: Server) -> None:
+    """It compiles kernels, at a size from which `auto` learns nothing of the timed ones."""
+    shape = replace(request.shape, width=request.shape.width - 32)
+    server.client.generate(replace(request, shape=shape, steps=1))
+
+
+def _warm_up(case: Case, server: Server) -> None:
+    if case.machine.way == "stock":
+        server.client.generate(replace(case.request, steps=1))
+    else:
+        case.unsettled = not sampling.warm_up(server.client, case.request)
+
+
+def _time(case: Case, server: PeakServer) -> None:
+    if case.machine.weights_gib:
+        server.wait_for_disk()
+    prompt = f"A harbour, take {len(case.samples)}, {case.request.shape}"
+    case.samples.append(sampling.take_sample(server, replace(case.request, prompt=prompt)))
+    case.peak_host_bytes = server.peak_host_bytes
+    case.loading_host_bytes = server.loading_peak_bytes
+
+
+def measure(group: Group, scratch: Path, args: argparse.Namespace) -> None:
+    """Saves after every size."""
+    folder, cache = (args.models_folder or scratch) / group.model, scratch / "cache"
+    if args.tiny:
+        requests = [Request(Shape(96, 64, group.shapes[0].frames and 5), 2)]
+        write_model(tiny_model(group.model).name, folder)
+    else:
+        requests = group.requests
+        write_model(group.model, folder, blocks=group.blocks)
+    model = subject.at_path(str(folder))
+    saved = Saved(store.FORMAT, store.VERSION, group.model, new_report(model, "measured").packages)
+    arms = {machine: _arm(group, machine, cache) for machine in group.machines}
+    common = [*model.flags, "--attention-backend=torch_sdpa", "--sleep-on-idle", *args.server_flags]
+    with Pool[PeakServer]() as pool:
+        for machine, (spec, _) in arms.items():
+            cap = {GPU_CAP: str(machine.gpu_gib)} if machine.way == "stock" else {}
+            pool.launch(spec, Setup(common, overrides=cap, server=PeakServer).start)
+        pool.wait_ready(lambda _, server: _send_first(requests[0], server))
+        saved.disk_bytes_per_s = disk_bytes_per_s(cache)
+        for request in requests:
+            cases = {spec: Case(machine, request, share) for machine, (spec, share) in arms.items()}
+            for spec, case in cases.items():
+                pool.attempt(spec, partial(_warm_up, case))
+            for spec in turns(list(cases), args.rounds):
+                pool.attempt(spec, partial(_time, cases[spec]))
+            saved.cases += [replace(c, failure=pool.failures.get(s)) for s, c in cases.items()]
+            store.save(saved, args.out)
+            print(f"Timed {group.model}, {request.shape}.", flush=True)
