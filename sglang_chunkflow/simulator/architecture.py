@@ -66,6 +66,8 @@ class Dit:
     # Wan 2.2's two experts each serve some of the steps.
     transformers: int = 1
     quantization: Quantization | None = None
+    # Whether the files at hand are known to be in 16 bits, however it was published.
+    has_16_bit_files: bool = False
 
     @property
     def width(self) -> int:
@@ -85,8 +87,8 @@ class Dit:
 
     @property
     def has_fp32_files(self) -> bool:
-        """As published. SGLang converts those whole, where it only maps the others."""
-        return self.family == "wan" and not self.quantization
+        """SGLang converts those whole, where it only maps the others."""
+        return self.family == "wan" and not (self.quantization or self.has_16_bit_files)
 
     @property
     def batches_guidance(self) -> bool:

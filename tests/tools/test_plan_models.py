@@ -14,6 +14,7 @@ from sglang_chunkflow.simulator.scenario import Scenario, Split
 from sglang_chunkflow.simulator.work import block_call
 from sglang_chunkflow.tools.models.catalog import MODELS
 from sglang_chunkflow.tools.models.pipelines import build_pipeline
+from sglang_chunkflow.tools.models.write import write_model
 from sglang_chunkflow.tools.plan import shapes
 from sglang_chunkflow.tools.plan.models import PRESETS, load_model, preset
 from sglang_chunkflow.tools.plan.other_dit import other_dit
@@ -92,6 +93,15 @@ def test_files_that_are_there_are_measured_without_building_anything(tiny_model,
         encoders, rel=0.05
     )
     assert not model.warnings
+
+
+def test_wans_files_count_as_fp32_unless_they_are_seen_to_be_smaller(tiny_model, tmp_path):
+    assert not load_model(str(tiny_model("wan"))).dit.has_fp32_files
+    write_model("wan", tmp_path, fp32=True)
+    assert load_model(str(tmp_path)).dit.has_fp32_files
+    for file in tmp_path.glob("transformer/*.safetensors"):
+        file.unlink()
+    assert load_model(str(tmp_path)).dit.has_fp32_files
 
 
 def test_encoders_that_cannot_be_sized_are_named(tiny_model, tmp_path, monkeypatch):

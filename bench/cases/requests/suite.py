@@ -94,7 +94,8 @@ def predict(
     job = Job(shape.width, shape.height, shape.frames or 1)
     job = replace(job, branches=found.default_job.branches, steps=request.steps)
     built_in = MODELS[group.model]
-    dit = replace(found.dit, depths=built_in.split(group.blocks or built_in.blocks))
+    depths = built_in.split(group.blocks or built_in.blocks)
+    dit = replace(found.dit, depths=depths, has_16_bit_files=True)
     scenario = Scenario(dit, job, hardware, Split(), parts=found.parts)
     if machine.way == "stock":
         return stock.stock_run(scenario, cap, share=share)

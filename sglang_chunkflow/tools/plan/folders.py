@@ -51,6 +51,9 @@ def read_folder(path: Path) -> Model:
 
     class_name, dit = _read_dit(file, pipeline, index)
     dit = replace(dit, transformers=_count_transformers(pipeline, index))
+    if dit.has_fp32_files and (stored := weight_files(file.parent)):
+        share = sum(f.stat().st_size for f in stored) / (dit.fixed_bytes + dit.block_bytes)
+        dit = replace(dit, has_16_bit_files=share < 1.5)  # FP32 would take twice as much.
     like = _nearest_preset(class_name, dit, index, manifest.model_id if manifest else pipeline.name)
     if like:
         dit = replace(dit, **{**like.more, "transformers": dit.transformers})
