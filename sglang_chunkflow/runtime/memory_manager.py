@@ -9,7 +9,7 @@ import torch
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.fetch.fetcher import Fetcher
 from sglang_chunkflow.fetch.model import ModelGroup
-from sglang_chunkflow.planning.residency import Plan
+from sglang_chunkflow.planning.residency import Plan, bisect_plans
 from sglang_chunkflow.runtime.encoders import EncoderStreamer
 from sglang_chunkflow.runtime.rank_sync import RankSync
 from sglang_chunkflow.runtime.request import ComponentRun
@@ -92,6 +92,8 @@ class MemoryManager:
         later = self._fetcher.groups
         for group, plan, room_beside in plans:
             later.remove(group)
+            if group.is_on_disk:
+                plan = self._part_within(group, plan, room)
             # Loading takes a bundle's worth beside the residents, for which the buffers stand.
             if (left := room - plan.resident_bytes - plan.staging_bytes) < 0:
                 return
@@ -145,6 +147,18 @@ class MemoryManager:
         self.free_all()
         for model in group.models:
             model.unpack()
+
+    def _part_within(self, group: ModelGroup, plan: Plan, room: int) -> Plan:
+        """The most of `plan` that can be preloaded, unless the group holds more already."""
+
+        def fits(part: Plan) -> bool:
+            return part.resident_bytes + part.staging_bytes <= room
+
+        if fits(plan):
+            return plan
+        part = bisect_plans(group.sizes, plan.packed_residents, plan.cache_bytes, fits, toward=1)
+        is_useful = self._residents.nbytes_of(group) < part.resident_bytes < plan.resident_bytes
+        return part if is_useful else plan
 
     def _leave_beside(self, group: ModelGroup, room: int) -> None:
         self.room_beside = room

@@ -44,12 +44,19 @@ def test_a_failure_and_another_output_show(flux, tmp_path, capsys):
     assert [found.output for found in report.compare(flux)][:3] == ["differs", "same", "unchecked"]
     store.save(flux, tmp_path)
     assert main(["requests", f"--out={tmp_path}"]) == 1
-    assert "at 512x512 failed under Stock, 11: CUDA out of memory" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "at 512x512 failed under Stock, 11: CUDA out of memory" in text
+    assert "at 1280x720 differs under ChunkFlow, 11" in text
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [("sdxl", "is not one of"), ("--rendr", "no option"), ("flux-dev --tiny", "Use --out")],
+    [
+        ("sdxl", "is not one of"),
+        ("--rendr", "no option"),
+        ("flux-dev --tiny", "Use --out"),
+        (f"--tiny --out={store.FOLDER}/../requests", "Use --out"),
+    ],
 )
 def test_bad_input_is_refused(arguments, message, capsys):
     assert main(["requests", *arguments.split()]) == 2

@@ -169,8 +169,8 @@ def test_a_case_far_from_its_bound_is_profiled(host, no_page, wait_ms, yielding,
     case.ours.latest.last_request = Breakdown(3, 450, 0, wait_ms, 6, 0, 0, 0, 0, 150)
     case.ours = replace(case.ours, yielding=yielding)
     row = tables.profile_row(case)
-    assert (row["Case"], row["Unpacking ms"], row["Limit"]) == (f"`{FLUX}`", "2.0", limit)
-    assert row["GB/s"] == ("47 of 50" if limit == "link" else "-")
+    assert (row["Case"], row["Unpacking ms"], row["Likely limit"]) == (f"`{FLUX}`", "2.0", limit)
+    assert row["Mean GB/s"] == ("47 of 50" if limit == "link" else "-")
 
 
 def test_page_with_cases_missing(host):

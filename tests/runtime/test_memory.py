@@ -72,6 +72,18 @@ def test_residents_from_disk_come_back_into_the_vaes_room_before_an_encoders(mon
     assert server.stats.idle_bytes == MODEL_BYTES
 
 
+@pytest.mark.parametrize("kib", [60, 100, 130])
+def test_as_many_of_them_come_back_as_the_first_stage_has_room_for(kib, monkeypatch):
+    server = Server(kib * KIB, layers=16)
+    monkeypatch.setattr(type(server.models[0].group), "is_on_disk", True)
+    for _ in range(4):
+        server.request(encoder=20 * KIB, activations=12 * KIB, vae=50 * KIB)
+    streamer = server.streamer
+    room = streamer.planner.idle_room(streamer.request, streamer.request.first_stage)
+    assert room - BLOCK_BYTES < server.stats.idle_bytes <= room < streamer.plan.resident_bytes
+    assert not streamer.request.at_minimum
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_no_order_of_sizes_runs_out_where_nothing_resident_would_fit(seed):
     rng, kept = random.Random(seed), []

@@ -1,7 +1,7 @@
 """Whole requests under limits on memory, beside stock offload and what `chunkflow plan` predicts.
 
 It measures the models that are named, and then prints all that is saved. Every request has a new
-prompt. The exit status is 1 if a case failed.
+prompt. The exit status is 1 if a case failed, or an output differs where it should be stock's.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def _check(args: argparse.Namespace) -> None:
         raise ChunkFlowError(f"{unknown[0]!r} is not one of {', '.join(GROUPS)}.")
     if args.server_flags and not args.models:
         raise ChunkFlowError(f"{args.server_flags[0]} is no option of this command; see --help.")
-    if args.tiny and (args.out == store.FOLDER or args.render):
+    if args.tiny and (args.out.resolve() == store.FOLDER.resolve() or args.render):
         raise ChunkFlowError("--tiny must not replace real results. Use --out, and not --render.")
     if args.models and not args.tiny:
         machine.require_gpu("--tiny")

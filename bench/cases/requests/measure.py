@@ -82,7 +82,7 @@ def _time(case: Case, server: PeakServer) -> None:
 
 
 def measure(group: Group, scratch: Path, args: argparse.Namespace) -> None:
-    """Saves after every size."""
+    """Saves after every size, in place of the model's earlier results."""
     folder, cache = (args.models_folder or scratch) / group.model, scratch / "cache"
     if args.tiny:
         requests = [Request(Shape(96, 64, group.shapes[0].frames and 5), 2)]
@@ -99,13 +99,15 @@ def measure(group: Group, scratch: Path, args: argparse.Namespace) -> None:
             cap = {GPU_CAP: str(machine.gpu_gib)} if machine.way == "stock" else {}
             pool.launch(spec, Setup(common, overrides=cap, server=PeakServer).start)
         pool.wait_ready(lambda _, server: _send_first(requests[0], server))
-        saved.disk_bytes_per_s = disk_bytes_per_s(cache)
         for request in requests:
             cases = {spec: Case(machine, request, share) for machine, (spec, share) in arms.items()}
             for spec, case in cases.items():
                 pool.attempt(spec, partial(_warm_up, case))
             for spec in turns(list(cases), args.rounds):
                 pool.attempt(spec, partial(_time, cases[spec]))
+            for spec in (spec for spec, case in cases.items() if case.machine.weights_gib):
+                pool.attempt(spec, PeakServer.wait_for_disk)  # Its reads would slow the probe.
+                saved.disk_bytes_per_s = disk_bytes_per_s(cache)
             saved.cases += [replace(c, failure=pool.failures.get(s)) for s, c in cases.items()]
             store.save(saved, args.out)
             print(f"Timed {group.model}, {request.shape}.", flush=True)

@@ -59,7 +59,14 @@ def compare(saved: Saved) -> Iterator[Compared]:
 
 
 def failures(results: Sequence[Saved]) -> list[str]:
-    return [
+    # Stock batches Qwen-Image's guidance, which changes its bits.
+    compared = (f for saved in results if "qwen" not in saved.model for f in compare(saved))
+    differing = [
+        f"`{found.model}` at {found.case.request.shape} differs under {found.case.machine}."
+        for found in compared
+        if found.output == "differs"
+    ]
+    return differing + [
         f"`{saved.model}` at {case.request.shape} failed under {case.machine}: {failure.message}"
         for saved in results
         for case in saved.cases
@@ -95,9 +102,18 @@ def accuracy(compared: Sequence[Compared]) -> str:
     )
 
 
+def _missing(results: Sequence[Saved]) -> Iterator[str]:
+    shapes = {saved.model: {case.request.shape for case in saved.cases} for saved in results}
+    for model, group in GROUPS.items():
+        if model in shapes:
+            yield from (f"`{model}` at {s}" for s in group.shapes if s not in shapes[model])
+        else:
+            yield f"`{model}`"
+
+
 def section(results: Sequence[Saved]) -> str:
     compared = [found for saved in results for found in compare(saved)]
-    missing = [f"`{model}`" for model in GROUPS if model not in {s.model for s in results}]
+    missing = list(_missing(results))
     parts = [
         accuracy(compared),
         table(map(_row, compared)),

@@ -69,8 +69,8 @@ def profile_row(case: Outcome) -> Row:
         "Waiting ms": f"{parts.wait_ms / parts.steps:.1f}",
         "Unpacking ms": f"{parts.unpack_ms / parts.steps:.1f}",
         "Slower collectives ms": f"{slower_ms:.1f}" if case.point.emulated else "-",
-        "GB/s": f"{rate:.0f} of {case.link_bytes_per_s.high / 1e9:.0f}" if is_waiting else "-",
-        "Limit": "link" if is_waiting else "pauses" if ours.yielding else "launches",
+        "Mean GB/s": f"{rate:.0f} of {case.link_bytes_per_s.high / 1e9:.0f}" if is_waiting else "-",
+        "Likely limit": "link" if is_waiting else "pauses" if ours.yielding else "launches",
     }
 
 
