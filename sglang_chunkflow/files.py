@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.units import format_size
+from sglang_chunkflow.units import MIB, format_size
 
 # Linux allows 255 and 4095. The rest is for the endings and names that we add.
 MAX_NAME_BYTES, MAX_PATH_BYTES = 240, 3800
+MAX_CONFIG_BYTES = MIB
 
 
 def parse_path(text: str) -> Path:

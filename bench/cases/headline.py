@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness import RESULTS
-from harness.arms import NO_OFFLOAD_ARM, SIDE_BY_SIDE_FLAGS, Setup, Spec, turns
+from harness.arms import NO_OFFLOAD_ARM, SIDE_BY_SIDE_FLAGS, Setup, Spec, compile_kernels, turns
 from harness.models import Sizes, stock_arms, tiny_model
 from harness.page import Row, table
 from harness.pool import Pool
@@ -100,18 +100,12 @@ def measure(groups: Sequence[Group], models: Path, out: Path, flags: Sequence[st
                 pool.launch(spec, setup.start, out / f"{group.name}-{number}.log")
             reports[group.name] = replace(new_report(model, "measured"), arms=list(own.values()))
         first = {group.name: group.requests[0][0] for group in groups}
-        pool.wait_ready(lambda spec, server: _compile_kernels(server, first[spec.only_for]))
+        pool.wait_ready(lambda spec, server: compile_kernels(server, first[spec.only_for]))
         for group in groups:
             for request, rounds in group.requests:
                 print(f"Timing {group.name}, {request.shape}", file=sys.stderr, flush=True)
                 _time(pool, arms[group.name], request, rounds)
                 save_report(reports[group.name], out / f"{group.name}.json")
-
-
-def _compile_kernels(server: Server, request: Request) -> None:
-    """At a size from which `auto` learns nothing that is used later."""
-    shape = replace(request.shape, width=request.shape.width - 32)
-    server.client.generate(replace(request, shape=shape, steps=2))
 
 
 def _time(pool: Pool[Server], arms: dict[Spec, Arm], request: Request, rounds: int) -> None:

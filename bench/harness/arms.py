@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ from sglang_chunkflow.environment import MEASURE
 from sglang_chunkflow.tools.ab.comparison import OFF, REPEATABLE, RESIDENT_FLAGS
 from sglang_chunkflow.tools.ab.report import Arm, Kind
 from sglang_chunkflow.tools.ab.stock_settings import StockSettings
+from sglang_chunkflow.tools.client import Request
 from sglang_chunkflow.tools.server import Server
 
 T = TypeVar("T")
@@ -72,6 +73,12 @@ class Setup:
 
 def ulysses_flags(ranks: int) -> list[str]:
     return [f"--num-gpus={ranks}", f"--ulysses-degree={ranks}"]
+
+
+def compile_kernels(server: Server, request: Request) -> None:
+    """At a size from which `auto` learns nothing about `request`."""
+    shape = replace(request.shape, width=request.shape.width - 32)
+    server.client.generate(replace(request, shape=shape, steps=2))
 
 
 def turns(arms: Sequence[T], rounds: int) -> Iterator[T]:

@@ -5,10 +5,7 @@ import json
 from collections.abc import Sequence
 
 from sglang_chunkflow.errors import ChunkFlowError, parse_as
-from sglang_chunkflow.files import parse_path, read_limited
-from sglang_chunkflow.units import MIB
-
-MAX_CONFIG_BYTES = MIB
+from sglang_chunkflow.files import MAX_CONFIG_BYTES, parse_path, read_limited
 
 
 def check_config(server_flags: Sequence[str]) -> None:

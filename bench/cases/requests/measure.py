@@ -11,7 +11,7 @@ from typing import Any
 from cases.requests import store
 from cases.requests.store import Case, Saved
 from cases.requests.suite import Group, Machine, predict
-from harness.arms import GPU_CAP, Setup, Spec, turns
+from harness.arms import GPU_CAP, Setup, Spec, compile_kernels, turns
 from harness.disk import disk_bytes_per_s
 from harness.models import tiny_model
 from harness.pool import Pool
@@ -19,6 +19,7 @@ from harness.watched import WatchedServer
 from sglang_chunkflow.simulator.hardware import find_card
 from sglang_chunkflow.tools.ab import sampling, subject
 from sglang_chunkflow.tools.ab.comparison import OFF, new_report
+from sglang_chunkflow.tools.ab.report import Kind
 from sglang_chunkflow.tools.client import Request, Shape
 from sglang_chunkflow.tools.models.write import write_model
 from sglang_chunkflow.tools.plan.commands import stock_flags
@@ -47,22 +48,17 @@ class PeakServer(WatchedServer):
             time.sleep(_QUIET_S)
 
 
-def _arm(group: Group, machine: Machine, cache: Path) -> tuple[Spec, float | None]:
-    """Stock gets the flags that `plan` gives for the largest request, and so its resident share."""
+def _arm(group: Group, request: Request, machine: Machine, cache: Path) -> tuple[Spec, Case]:
+    """Stock gets the flags that `plan` gives for the request, and so a server for each share."""
     if machine.way == "stock":
-        runs = (predict(group, r, machine, find_card("h100-sxm")) for r in group.requests)
-        run = min(runs, key=lambda run: run.resident_share)
-        return Spec("stock", str(machine), (OFF, *stock_flags(run))), run.resident_share
+        run = predict(group, request, machine, find_card("h100-sxm"))
+        case = Case(machine, request, run.resident_share)
+        kind: Kind = "stock" if run.resident_share < 1 else "resident"
+        return Spec(kind, str(machine), (OFF, *stock_flags(run))), case
     flags = ["--chunkflow", f"--chunkflow-gpu-memory={machine.gpu_gib}GiB"]
     flags += [f"--chunkflow-cache-dir={cache}"]
     flags += [f"--chunkflow-host-memory={machine.weights_gib}GiB"] * bool(machine.weights_gib)
-    return Spec("chunkflow", str(machine), tuple(flags)), None
-
-
-def _send_first(request: Request, server: Server) -> None:
-    """It compiles kernels, at a size from which `auto` learns nothing of the timed ones."""
-    shape = replace(request.shape, width=request.shape.width - 32)
-    server.client.generate(replace(request, shape=shape, steps=1))
+    return Spec("chunkflow", str(machine), tuple(flags)), Case(machine, request)
 
 
 def _warm_up(case: Case, server: Server) -> None:
@@ -85,22 +81,19 @@ def measure(group: Group, scratch: Path, args: argparse.Namespace) -> None:
     """Saves after every size, in place of the model's earlier results."""
     folder, cache = (args.models_folder or scratch) / group.model, scratch / "cache"
     if args.tiny:
-        requests = [Request(Shape(96, 64, group.shapes[0].frames and 5), 2)]
-        write_model(tiny_model(group.model).name, folder)
-    else:
-        requests = group.requests
-        write_model(group.model, folder, blocks=group.blocks)
+        group = replace(group, steps=2, shapes=[Shape(96, 64, group.shapes[0].frames and 5)])
+    write_model(tiny_model(group.model).name if args.tiny else group.model, folder)
     model = subject.at_path(str(folder))
     saved = Saved(store.FORMAT, store.VERSION, group.model, new_report(model, "measured").packages)
-    arms = {machine: _arm(group, machine, cache) for machine in group.machines}
+    sizes = {r: dict(_arm(group, r, m, cache) for m in group.machines) for r in group.requests}
+    first = {spec: case for cases in reversed(sizes.values()) for spec, case in cases.items()}
     common = [*model.flags, "--attention-backend=torch_sdpa", "--sleep-on-idle", *args.server_flags]
     with Pool[PeakServer]() as pool:
-        for machine, (spec, _) in arms.items():
-            cap = {GPU_CAP: str(machine.gpu_gib)} if machine.way == "stock" else {}
+        for spec, case in first.items():
+            cap = {GPU_CAP: str(case.machine.gpu_gib)} if case.machine.way == "stock" else {}
             pool.launch(spec, Setup(common, overrides=cap, server=PeakServer).start)
-        pool.wait_ready(lambda _, server: _send_first(requests[0], server))
-        for request in requests:
-            cases = {spec: Case(machine, request, share) for machine, (spec, share) in arms.items()}
+        pool.wait_ready(lambda spec, server: compile_kernels(server, first[spec].request))
+        for request, cases in sizes.items():
             for spec, case in cases.items():
                 pool.attempt(spec, partial(_warm_up, case))
             for spec in turns(list(cases), args.rounds):

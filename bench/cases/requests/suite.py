@@ -12,7 +12,6 @@ from sglang_chunkflow.simulator.prediction import Predictor
 from sglang_chunkflow.simulator.request import Run, chunkflow_run
 from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
 from sglang_chunkflow.tools.client import Request, Shape
-from sglang_chunkflow.tools.models.catalog import MODELS
 from sglang_chunkflow.tools.plan.models import load_model
 from sglang_chunkflow.units import GIB
 
@@ -32,14 +31,12 @@ class Machine:
 
 @dataclass(frozen=True)
 class Group:
-    """The servers on one model. Every one takes every size, with the model's usual guidance."""
+    """The machines for one model. Every one takes every size, with the model's usual guidance."""
 
     model: str
     steps: int
     shapes: Sequence[Shape]
     machines: Sequence[Machine]
-    # Fewer than the DiT's, so that the model's files and servers fit a host beside others.
-    blocks: int | None = None
 
     @property
     def requests(self) -> list[Request]:
@@ -73,14 +70,13 @@ GROUPS = {
             4,
             [Shape(640, 368, 17), Shape(512, 320, 9), Shape(832, 480, 17)],
             _both(11),
-            blocks=24,
         ),
         Group(
             "qwen-image-20b",
             4,
-            [Shape(1024, 1024), Shape(768, 768), Shape(1664, 928)],
+            # Stock keeps the same share at all three, as two of its servers would fill the host.
+            [Shape(1024, 1024), Shape(1152, 1152), Shape(1280, 960)],
             _both(11),
-            blocks=18,
         ),
     )
 }
@@ -93,9 +89,7 @@ def predict(
     found, shape, cap = load_model(group.model), request.shape, machine.gpu_gib * GIB
     job = Job(shape.width, shape.height, shape.frames or 1)
     job = replace(job, branches=found.default_job.branches, steps=request.steps)
-    built_in = MODELS[group.model]
-    depths = built_in.split(group.blocks or built_in.blocks)
-    dit = replace(found.dit, depths=depths, has_16_bit_files=True)
+    dit = replace(found.dit, has_16_bit_files=True)
     scenario = Scenario(dit, job, hardware, Split(), parts=found.parts)
     if machine.way == "stock":
         return stock.stock_run(scenario, cap, share=share)

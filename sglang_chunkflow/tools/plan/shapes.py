@@ -13,13 +13,13 @@ from typing import NamedTuple
 import msgspec
 
 from sglang_chunkflow.errors import ChunkFlowError
-from sglang_chunkflow.files import read_json
+from sglang_chunkflow.files import MAX_CONFIG_BYTES, read_json
 from sglang_chunkflow.simulator.configs import MAX_DEPTH, Config
 from sglang_chunkflow.units import MIB
 
 Shapes = dict[str, tuple[int, ...]]
 
-CONFIG_FILE, MAX_CONFIG_BYTES = "config.json", MIB
+CONFIG_FILE = "config.json"
 _MAX_HEADER_BYTES = 100 * MIB
 _SHARD = re.compile(r"-\d+-of-(\d+)")
 _BLOCK = re.compile(r"(.+?)\.(\d+)\.(.+)")
