@@ -21,6 +21,8 @@ class StageKey:
 
     kind: Hashable
     size: budget.Size
+    # SGLang skips encoders whose inputs it has cached, and the peak then says too little.
+    may_be_skipped: bool = False
 
 
 class StagePeaks:
@@ -91,6 +93,8 @@ class ActivationMemory:
         for seen, nbytes in (*known, *request.taken.items()):
             if seen.kind == stage.kind and nbytes is not None:
                 sizes[seen.size] = max(nbytes, sizes.get(seen.size, 0))
+        if stage.may_be_skipped:
+            sizes = dict.fromkeys(sizes, max(sizes.values(), default=0))
         return budget.needed_bytes(sizes, stage.size, own.failures)
 
     def estimate_bytes(self, stage: StageKey, measures: int | None = None) -> int | None:
@@ -113,6 +117,13 @@ class ActivationMemory:
             need.successes += 1
             if need.failures and need.successes % SUCCESSES_PER_FAILURE == 0:
                 need.failures -= 1
+
+    def learn_skippable(self, request: StagePeaks) -> None:
+        """From one that failed later on. It has filled SGLang's cache, so a repeat shows less."""
+        for stage, nbytes in request.taken.items():
+            if stage.may_be_skipped:
+                need = self._need(stage)
+                need.nbytes = max(nbytes, need.nbytes or 0)
 
     def doubt(self, request: StagePeaks) -> None:
         """It ran out of memory, so its stages get all the room until they are measured again."""

@@ -182,7 +182,7 @@ class RequestState:
     @property
     def first_stage(self) -> StageKey:
         """Encoding an image or a video takes far more than encoding a prompt."""
-        return StageKey(("before", self.size.inputs > 0), self.size)
+        return StageKey(("before", self.size.inputs > 0), self.size, may_be_skipped=True)
 
     def pause(self, group: ModelGroup, size: InputSize) -> None:
         self.paused = group, StageKey("after", (size.hidden_bytes, self.size.frame_pixels))

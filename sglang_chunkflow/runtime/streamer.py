@@ -487,6 +487,7 @@ class Streamer:
         request = self.request
         request.timer.drop_step()
         request.peaks.skip()
+        self.planner.activations.learn_skippable(request.peaks)
         request.peaks.taken.clear()
         if out_of_memory:
             self.planner.activations.doubt(request.peaks)

@@ -273,7 +273,7 @@ def test_a_second_attempt_is_measured_without_the_first_ones_garbage(serve, monk
     serve(server, stage=stage, encoder=30 * KIB, activations=2 * MODEL_BYTES - 30 * KIB)
     request = server.streamer.request
     assert request.at_minimum and avoid_gaps.call_count == 1
-    assert server.streamer.planner.activations.estimate_bytes(request.first_stage) == 30 * KIB
+    assert request.peaks.taken[request.first_stage] == 30 * KIB
 
 
 def test_requests_are_sized_by_the_clip_by_a_frame_and_by_their_inputs():

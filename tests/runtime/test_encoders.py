@@ -79,6 +79,33 @@ def test_it_waits_in_the_room_that_later_stages_need(stage):
     assert fetched_once_settled(server, **{stage: 48 * KIB}) == (0, 0)
 
 
+@pytest.mark.parametrize("layers", [0, LAYERS])
+@pytest.mark.parametrize("inputs", [0, 1])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_size_that_was_only_seen_with_a_cached_prompt_leaves_room_for_a_new_one(
+    layers, inputs, size
+):
+    server, work = Server(MODEL_BYTES + 24 * KIB, layers=layers), {"encoder": 40 * KIB}
+    server.request(size=2, inputs=inputs, **work)
+    for cached in (True, True, False):
+        server.request(size=size, inputs=inputs, cached=cached, **work)
+        assert server.streamer.memory.holds_residents
+
+
+@pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError])
+def test_so_does_a_prompt_that_was_cached_by_a_request_that_failed(error):
+    def fail(stages):
+        stages()
+        raise error
+
+    server = Server(MODEL_BYTES + 24 * KIB, layers=LAYERS)
+    with pytest.raises(error):
+        server.request(encoder=40 * KIB, execute=fail)
+    for cached in (True, True, False):
+        server.request(encoder=40 * KIB, cached=cached)
+        assert server.streamer.memory.holds_residents
+
+
 @pytest.mark.parametrize("settings", [{"resident": 0.5}, {"memory": MODEL_BYTES}])
 def test_whoever_limits_the_dit_gets_no_resident_encoder(settings):
     server = Server(4 * MODEL_BYTES, layers=LAYERS, **settings)

@@ -75,6 +75,8 @@ class Work:
     warm_up: bool = False
     # What another process takes for good, in the second step.
     stolen: int = 0
+    # SGLang has its prompt and inputs in its cache, so no encoder runs.
+    cached: bool = False
 
 
 class Server:
@@ -122,12 +124,12 @@ class Server:
         streamer, sent = self.streamer, []
         needs = work.activations if isinstance(work.activations, tuple) else [work.activations] * 3
         steps = list(zip(work.hidden or [work.size] * len(needs), needs, strict=True))
-        if self.encoder:
+        if self.encoder and not work.cached:
             before = streamer.encoders.fetcher.used_bytes
             run(streamer.encoders, self.encoder, range(len(self.encoder.blocks)))
             self.encoder_bytes = streamer.encoders.fetcher.used_bytes - before
             streamer.end_stage()
-        self.card.borrow(work.encoder)
+        self.card.borrow(0 if work.cached else work.encoder)
         try:
             for models in [self.models] if self.turns else [[model] for model in self.models]:
                 for index, (hidden, activations) in enumerate(steps):
