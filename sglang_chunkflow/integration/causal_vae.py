@@ -11,7 +11,8 @@ import torch
 from sglang_chunkflow.integration import compiling, plugin, targets
 from sglang_chunkflow.integration.plugin import Original
 from sglang_chunkflow.integration.worker import Worker, current_worker
-from sglang_chunkflow.slicing.causal_cache import WORKING_FRAMES, CausalCache, NoCache
+from sglang_chunkflow.planning.budget import VAE_WORKING_FRAMES
+from sglang_chunkflow.slicing.causal_cache import CausalCache, NoCache
 from sglang_chunkflow.slicing.methods import replacing
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def decoding_bytes(modules: Mapping[str, Any], request: Any) -> tuple[int, int]:
     frame_bytes = pixels * vae.decoder.conv_out.in_channels * torch.bfloat16.itemsize
     values = _CHANNELS * math.prod(sides)
     least = max(_LEAST_WORKING_FRAMES * frame_bytes, _LEAST_OUTPUT_BYTES * values)
-    return least, max(WORKING_FRAMES * frame_bytes, _OUTPUT_BYTES * values)
+    return least, max(VAE_WORKING_FRAMES * frame_bytes, _OUTPUT_BYTES * values)
 
 
 def encode(original: Original, vae: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

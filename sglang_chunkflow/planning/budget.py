@@ -32,6 +32,10 @@ UNSEEN_MARGIN = 2
 FAILURE_MARGIN, _MAX_DOUBLINGS = 2, 10
 # Encoders keep residents if fetching them would take this share of a request's denoising.
 ENCODER_WORTH = 0.02
+# What a causal VAE's chunk of four frames needs beside its cache, in frames of the largest entry.
+VAE_WORKING_FRAMES = 32
+# Near its limit, the allocator keeps waiting for the device to give memory back.
+VAE_WORKING_MARGIN = 1.5
 
 # Several measures, since a video VAE's need follows the area of a frame and not the whole clip's.
 Size = tuple[int, ...]
@@ -69,6 +73,11 @@ def scaled_bytes(measured: Mapping[Size, int], size: Size) -> int | None:
     }
     nearest = min((s for s in ratios if ratios[s] >= 1), key=ratios.__getitem__, default=None)
     return None if nearest is None else int(ratios[nearest] * measured[nearest])
+
+
+def vae_cache_room(free_bytes: int, largest_frame_bytes: int) -> float:
+    """What a causal VAE's cache may take of the device. The rest of it goes to the host."""
+    return free_bytes - VAE_WORKING_MARGIN * VAE_WORKING_FRAMES * largest_frame_bytes
 
 
 def may_fill_memory(settings: Settings) -> bool:

@@ -1,6 +1,8 @@
 """A pipeline's components beside the DiT: its encoders and its VAE."""
 
+import sys
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sglang_chunkflow.planning.residency import BlockSizes, BundleSize
 from sglang_chunkflow.simulator.architecture import PACKED_SHARE, VALUE_BYTES
@@ -38,17 +40,41 @@ class Encoder:
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """How a VAE cuts one axis into overlapping pieces. By default it takes the axis whole."""
+
+    size: int = sys.maxsize
+    stride: int = sys.maxsize
+
+    def pieces(self, length: int) -> list[int]:
+        """The first is the largest."""
+        return [min(self.size, length - start) for start in range(0, length, self.stride)]
+
+
+class VaeCache(NamedTuple):
+    """A causal VAE's cache, which ChunkFlow can move off the GPU. In bytes a pixel of a frame."""
+
+    nbytes: int
+    # One frame of its largest entry.
+    largest_frame_bytes: int
+    # What decoding takes without it.
+    working_bytes: int
+
+
+@dataclass(frozen=True)
 class Vae:
-    """What decoding takes. Its memory follows the pixels of one frame, and those of the clip."""
+    """What decoding takes, for each pixel."""
 
     weight_bytes: int = 0
+    # In BF16. Work at a lower rate counts as more.
     flops_per_pixel: float = 0
+    # Its memory follows the pixels of a tile's frame, of the whole clip, and of the whole tile.
     frame_pixel_bytes: int = 0
     clip_pixel_bytes: int = 0
-    # For `frame_pixel_bytes`, once ChunkFlow has moved a causal cache off the GPU.
-    least_frame_pixel_bytes: int | None = None
-    # The most of a frame that it decodes at once.
-    tile_pixels: int | None = None
+    tile_pixel_bytes: int = 0
+    cache: VaeCache | None = None
+    sides: Tiling = Tiling()
+    frames: Tiling = Tiling()
 
 
 @dataclass(frozen=True)

@@ -75,26 +75,21 @@ class Predictor:
         spare = free - smallest_plan(self._blocks, 0).device_bytes
         # On several ranks only rows are sliced, which saves an unmeasured amount.
         may_slice = dit.is_fully_supported and scenario.split.sequence == 1
-        self.is_sliced = may_slice and self._slices(whole, spare)
+        wants_slices = activations.GAPS * whole > spare and settings.slicing is None
+        self.is_sliced = may_slice and (wants_slices or bool(settings.slicing))
         sliced = activations.denoising_bytes(scenario, together, sliced=True)
         self.activations = sliced if self.is_sliced else whole
-        # Whether the VAE's cache goes to the host.
-        self.spills = bool(scenario.parts.vae.least_frame_pixel_bytes) and self._slices(
-            activations.decoding_bytes(scenario), free + scenario.exchange_cache_bytes
-        )
-        self.decoding_bytes = activations.decoding_bytes(scenario, spills=self.spills)
+        for_vae = free + scenario.exchange_cache_bytes
+        self.spilled_share = activations.spilled_share(scenario, for_vae, settings.slicing)
+        self.decoding_bytes = activations.decoding_bytes(scenario, self.spilled_share)
 
         self._room = budget.spare_room(*room, int(activations.GAPS * self.activations))
         left = activations.room_for(self.activations)
         self.budget = budget.block_budget(settings, self._blocks, self.held_bytes, free, left)
         if self.least_plan_bytes <= self._room:  # A request that runs out is run again with less.
             self.budget = self._room = min(self.budget, self._room)
-        on_host = activations.request_host_bytes(scenario, spills=self.spills)
+        on_host = activations.request_host_bytes(scenario, self.spilled_share)
         self.host = HostStore(scenario, settings, self._blocks, self.fullest, on_host)
-
-    def _slices(self, whole_bytes: int, room: int) -> bool:
-        asked = self.settings.slicing
-        return activations.GAPS * whole_bytes > room if asked is None else asked
 
     def fullest(self, beside: int = 0) -> Plan:
         share = self.settings.resident

@@ -14,8 +14,8 @@ from sglang_chunkflow.simulator.step import Step
 
 Way = Literal["no offload", "stock", "chunkflow"]
 
-# All fitted on an H100 and an H200. Of the GEMM rate, and a VAE's time with its cache on the host.
-_VAE_SHARE, _SPILLING = 0.5, 1.8
+# All fitted on an H100 and an H200. Of the GEMM rate, and what a cache on the host adds.
+_VAE_SHARE, _SPILLING = 0.5, 0.8
 # For the reply and the file, and for each of its pixels.
 _IMAGE_S, _VIDEO_S = (0.03, 40e-9), (0.15, 15e-9)
 # Of a Wan block's.
@@ -85,15 +85,20 @@ def encoding(scenario: Scenario, link_bytes: float, disk_bytes: float = 0) -> tu
         "disk": disk_bytes / rates.replica_disk_bytes_per_s,
     }
     limit = max(times, key=times.__getitem__)
-    return times[limit] + _vae_s(scenario, scenario.parts.input_flops_per_pixel), limit
+    input_flops = scenario.parts.input_flops_per_pixel * scenario.job.pixels
+    return times[limit] + _vae_s(scenario, input_flops), limit
 
 
-def _vae_s(scenario: Scenario, flops_per_pixel: float) -> float:
-    return flops_per_pixel * scenario.job.pixels / (_VAE_SHARE * scenario.hardware.gemm_flops_per_s)
+def _vae_s(scenario: Scenario, flops: float) -> float:
+    return flops / (_VAE_SHARE * scenario.hardware.gemm_flops_per_s)
 
 
-def decoding_s(scenario: Scenario) -> float:
-    return _vae_s(scenario, scenario.parts.vae.flops_per_pixel)
+def decoding_s(scenario: Scenario, spilled: float = 0) -> float:
+    """Where tiles overlap, pixels are decoded more than once."""
+    vae, job = scenario.parts.vae, scenario.job
+    axes = vae.sides.pieces(job.width), vae.sides.pieces(job.height), vae.frames.pieces(job.frames)
+    seconds = _vae_s(scenario, vae.flops_per_pixel * job.batch * math.prod(map(sum, axes)))
+    return seconds * (1 + _SPILLING * spilled * (job.frames > 1))
 
 
 def gpu_shortage(needs: dict[str, int], available_bytes: int) -> Shortage | None:
@@ -128,7 +133,7 @@ def shortage_of(predictor: Predictor) -> Shortage | None:
     return host_shortage(scenario, host.least_bytes, "loading" if host.loads_whole else None)
 
 
-def _denoising_s(option: Option) -> float:
+def denoising_s(option: Option) -> float:
     """A later expert's first step also fetches the residents that had no room to wait in."""
     predictor, chosen, scenario = option.predictor, option.chosen, option.scenario
     seconds = scenario.job.steps * chosen.step.seconds
@@ -141,16 +146,16 @@ def _denoising_s(option: Option) -> float:
     return seconds
 
 
-def keeps_encoders(option: Option) -> bool:
+def keeps_encoders(option: Option, denoise_s: float) -> bool:
     """Whether the server would leave them on the GPU after such a request, room allowing."""
     host, link = option.predictor.host, option.scenario.hardware.link_bytes_per_s
     fetch_s = math.inf if host.encoder_disk_bytes else host.encoder_wire_bytes / link
-    return budget.keeps_encoders(option.settings, fetch_s, _denoising_s(option))
+    return budget.keeps_encoders(option.settings, fetch_s, denoise_s)
 
 
 def chunkflow_run(option: Option) -> Run:
     predictor, chosen, scenario = option.predictor, option.chosen, option.scenario
-    host, rates, denoise_s = predictor.host, scenario.hardware, _denoising_s(option)
+    host, rates, denoise_s = predictor.host, scenario.hardware, denoising_s(option)
     fixed = scenario.parts.gpu_bytes + scenario.dit.fixed_bytes
     residents = chosen.plan.resident_bytes + predictor.waiting_bytes(chosen.plan)
 
@@ -158,7 +163,7 @@ def chunkflow_run(option: Option) -> Run:
         return max(predictor.memory_bytes - fixed - activations.room_for(stage_bytes), 0)
 
     encoding_bytes, wire = activations.encoding_bytes(scenario), host.encoder_wire_bytes
-    idle = min(wire, max(room(encoding_bytes) - residents, 0)) * keeps_encoders(option)
+    idle = min(wire, max(room(encoding_bytes) - residents, 0)) * keeps_encoders(option, denoise_s)
     stock = sum(e.block_bytes for e in scenario.parts.encoders if not e.is_streamed_by_us)
     unread = max(host.encoder_disk_bytes - idle, 0)
     encode_s, encode_limit = encoding(scenario, wire - idle + stock, unread)
@@ -181,7 +186,7 @@ def chunkflow_run(option: Option) -> Run:
         chosen.step,
         encode_s,
         denoise_s,
-        decoding_s(scenario) * (_SPILLING if predictor.spills and scenario.job.frames > 1 else 1),
+        decoding_s(scenario, predictor.spilled_share),
         gpu_bytes=fixed + max(peaks),
         host_bytes=host.peak_bytes,
         shortage=shortage_of(predictor),

@@ -16,7 +16,7 @@ from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.simulator.advice import Question, compare_splits
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import CLOSE_ENOUGH, Predictor
-from sglang_chunkflow.simulator.request import Run, chunkflow_run, keeps_encoders
+from sglang_chunkflow.simulator.request import Run, chunkflow_run, denoising_s, keeps_encoders
 from sglang_chunkflow.simulator.verdict import AS_FAST, judge
 
 MAX_CLIENTS = 4096
@@ -91,7 +91,8 @@ class Service:
 def _link_times(alone: Option, predictor: Predictor, plan: Plan, wire_bytes: int) -> LinkTimes:
     host, beside = predictor.host, predictor.budget - plan.device_bytes
     may_trade = budget.may_fill_memory(predictor.settings) and not host.pass_bytes(plan)
-    encoders = (host.encoder_wire_bytes * keeps_encoders(alone), beside) if may_trade else ()
+    kept_bytes = host.encoder_wire_bytes * keeps_encoders(alone, denoising_s(alone))
+    encoders = (kept_bytes, beside) if may_trade else ()
     return LinkTimes.of(predictor.scenario.hardware.link_bytes_per_s, wire_bytes, *encoders)
 
 

@@ -7,12 +7,9 @@ import torch
 
 from sglang_chunkflow.device import host_memory
 from sglang_chunkflow.device.protocol import Device, Event, Stream
+from sglang_chunkflow.planning.budget import vae_cache_room
 from sglang_chunkflow.units import GIB
 
-# What a chunk of four frames needs beside the cache, in frames of the largest entry.
-WORKING_FRAMES = 32
-# Near its limit, the allocator keeps waiting for the device to give memory back.
-WORKING_MARGIN = 1.5
 _FRAMES_AN_ENTRY = 2
 # Short of GPU memory a request fails, but short of host memory the server is killed.
 _HOST_RESERVE_BYTES = GIB
@@ -77,7 +74,7 @@ class CausalCache(list[Any]):
         if index in self._buffers:
             self._store(index)
         kept = sorted(sizes.keys() - self._buffers.keys(), key=sizes.__getitem__)
-        room = self._room - WORKING_MARGIN * WORKING_FRAMES * max(sizes.values())
+        room = vae_cache_room(self._room, max(sizes.values()))
         while kept and _FRAMES_AN_ENTRY * sum(sizes[i] for i in kept) > room:
             self._store(kept.pop())
 

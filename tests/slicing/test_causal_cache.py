@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from sglang_chunkflow.device import host_memory
+from sglang_chunkflow.planning.budget import VAE_WORKING_FRAMES, VAE_WORKING_MARGIN
 from sglang_chunkflow.slicing.causal_cache import (
-    WORKING_FRAMES,
-    WORKING_MARGIN,
     CausalCache,
     CopyStreams,
 )
@@ -26,7 +25,12 @@ def entry(chunk, index, side, device):
 def test_entries_beyond_the_room_wait_on_the_host(make_device, channels_kept, on_host):
     device = make_device()
     side = 4 if device.name == "CPU" else 1024  # So that a missing wait would show.
-    room = (WORKING_MARGIN * WORKING_FRAMES * max(CHANNELS) + 2 * channels_kept) * side * side * 2
+    room = (
+        (VAE_WORKING_MARGIN * VAE_WORKING_FRAMES * max(CHANNELS) + 2 * channels_kept)
+        * side
+        * side
+        * 2
+    )
     streams, expected = CopyStreams(device.new_stream(), device.new_stream()), {}
     with closing(CausalCache(len(CHANNELS) + 1, device, streams, room)) as cache:
         cache[len(CHANNELS)] = "a marker"

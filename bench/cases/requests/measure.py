@@ -23,13 +23,12 @@ from sglang_chunkflow.tools.ab.report import Kind
 from sglang_chunkflow.tools.client import Request, Shape
 from sglang_chunkflow.tools.models.write import write_model
 from sglang_chunkflow.tools.plan.commands import stock_flags
-from sglang_chunkflow.tools.server import Server
 
 _WATCH_EVERY_S, _QUIET_S = 0.25, 0.3
 
 
 class PeakServer(WatchedServer):
-    """Also notes its most host memory since it started."""
+    """Also notes its most host memory, since it started or since `forget_requests`."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -38,8 +37,13 @@ class PeakServer(WatchedServer):
 
     def _watch(self) -> None:
         while self.process.returncode is None:
-            self.peak_host_bytes = max(self.peak_host_bytes, self.host_bytes(quick=True))
+            nbytes = self.host_bytes(quick=True)
+            self.peak_host_bytes = max(self.peak_host_bytes, nbytes)
             time.sleep(_WATCH_EVERY_S)
+
+    def forget_requests(self) -> None:
+        """A server that only took the next size would not have had their peaks."""
+        self.peak_host_bytes = self.loading_peak_bytes
 
     def wait_for_disk(self) -> None:
         """`plan`'s times are for a server that has had time to read its residents back."""
@@ -61,7 +65,8 @@ def _arm(group: Group, request: Request, machine: Machine, cache: Path) -> tuple
     return Spec("chunkflow", str(machine), tuple(flags)), Case(machine, request)
 
 
-def _warm_up(case: Case, server: Server) -> None:
+def _warm_up(case: Case, server: PeakServer) -> None:
+    server.forget_requests()
     if case.machine.way == "stock":
         server.client.generate(replace(case.request, steps=1))
     else:

@@ -22,7 +22,7 @@ class Case:
     # Of stock's blocks.
     resident_share: float | None = None
     samples: list[Sample] = field(default_factory=list)
-    # The whole server's, from its start to the case's end, and until it was ready.
+    # The whole server's, while it loaded or ran this size, and while it loaded.
     peak_host_bytes: int = 0
     loading_host_bytes: int | None = None
     unsettled: bool = False

@@ -53,7 +53,7 @@ GROUPS = {
         Group(
             "wan-5b",
             5,
-            [Shape(832, 480, 17), Shape(640, 352, 33), Shape(832, 480, 49)],
+            [Shape(800, 480, 21), Shape(640, 384, 29), Shape(832, 448, 37)],
             [*_both(15), Machine("chunkflow", 11, 7)],
         ),
         Group(

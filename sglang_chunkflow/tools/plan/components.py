@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sglang_chunkflow.simulator.architecture import VALUE_BYTES, Dit
-from sglang_chunkflow.simulator.parts import Encoder, Parts, Vae
+from sglang_chunkflow.simulator.parts import Encoder, Parts, Tiling, Vae, VaeCache
 
 T5 = Encoder(24, 192_946_176, 131_602_432, 512)
 UMT5 = Encoder(24, 192_948_224, 1_050_152_960, 512, is_outer_on_host=True)
@@ -18,16 +18,19 @@ GEMMA = Encoder(48, 224_148_992, 1_006_882_560, 1024, is_streamed_by_us=False)
 # Its text connectors, audio VAE and vocoder.
 _LTX2_OTHER_VALUES = 1_431_475_200 + 53_248_146 + 55_592_802
 
-# SGLang holds Wan's in FP32. The least is 32 frames of the last level, as `CausalCache` has it.
-WAN_VAE = Vae(4 * 126_892_531, 9.3e6, 17_200, 12, least_frame_pixel_bytes=32 * 96 * 2)
-WAN22_VAE = Vae(4 * 704_688_668, 20e6, 17_200, 12, least_frame_pixel_bytes=32 * 256)
+# SGLang holds Wan's weights in FP32. It decodes in BF16, but Wan2.2 in FP32, at half the rate.
+WAN_VAE = Vae(4 * 126_892_531, 9.3e6, 11_500, 12, cache=VaeCache(4_730, 192, 32 * 192))
+A14B_VAE = Vae(WAN_VAE.weight_bytes, 2 * 9.3e6, 20_200, 12, cache=VaeCache(9_460, 384, 10_740))
+WAN22_VAE = Vae(4 * 704_688_668, 20e6, 17_200, 12, cache=VaeCache(7_140, 512, 10_060))
 # Wan's, for one frame where that works on four.
-QWEN_VAE = Vae(2 * 126_892_531, 11.1e6, 17_200 // 4, 12, least_frame_pixel_bytes=8 * 96 * 2)
+QWEN_VAE = Vae(2 * 126_892_531, 11.1e6, 17_200 // 4, 12, cache=VaeCache(4_730, 192, 8 * 192))
 FLUX_VAE = Vae(2 * 83_819_683, 10e6, 1_600, 12)
-# Its tiles are 256 pixels a side and 17 frames long. Their overlap costs 2.4 times the work.
-HUNYUAN_VAE = Vae(2 * 246_478_803, 2.4 * 17.7e6, 17 * 1_600, 24, tile_pixels=256 * 256)
-# As FLUX's, for the whole clip at once, with one of its last level's values for 16 pixels.
-LTX2_VAE = Vae(2 * 1_222_479_601, 1.3e6, 0, 1_600 // 16 + 12)
+# Only its decoder is loaded, whose FLOPs take 2.3 times as long as the others'.
+HUNYUAN_VAE = Vae(
+    2 * 146_136_339, 2.3 * 17.7e6, 4_600, 6, 4_320, sides=Tiling(256, 192), frames=Tiling(17, 12)
+)
+# As HunyuanVideo's, for half as many channels and one value of its last level to 16 pixels.
+LTX2_VAE = Vae(2 * 1_222_479_601, 1.3e6, 0, 12, 4_320 // 32, sides=Tiling(512, 448))
 _WAN_ENCODING_FLOPS_PER_PIXEL = 5.5e6
 
 _USUAL = {
@@ -55,6 +58,7 @@ def usual_parts(dit: Dit) -> Parts:
         return _USUAL[dit.family]
     if dit.side == 32:
         return Parts((UMT5,), WAN22_VAE)
-    parts = Parts((UMT5, CLIP_VISION) if dit.image_tokens else (UMT5,), WAN_VAE)
+    encoders = (UMT5, CLIP_VISION) if dit.image_tokens else (UMT5,)
+    parts = Parts(encoders, A14B_VAE if dit.transformers > 1 else WAN_VAE)
     # The image is encoded as a whole clip.
     return replace(parts, input_flops_per_pixel=_WAN_ENCODING_FLOPS_PER_PIXEL * dit.takes_images)

@@ -168,7 +168,7 @@ def _sized_parts(folders: list[Path], dit: Dit, usual: Parts | None) -> Parts:
                 like = components.HUNYUAN_VAE if dit.is_video else components.FLUX_VAE
                 nbytes = VALUE_BYTES * values_of(read_shapes(folder, config))
                 vae = components.VAES.get(str(config.get("_class_name")), like)
-                vae = replace(vae, weight_bytes=nbytes, least_frame_pixel_bytes=None)
+                vae = replace(vae, weight_bytes=nbytes, cache=None)
     return replace(usual or Parts(), encoders=tuple(encoders), vae=vae, other_bytes=other_bytes)
 
 
