@@ -13,11 +13,11 @@ from sglang_chunkflow.simulator.advice import Question
 from sglang_chunkflow.simulator.hardware import find_card
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import Predictor
-from sglang_chunkflow.simulator.request import chunkflow_run, shortage_of
+from sglang_chunkflow.simulator.request import chunkflow_run, decoding_s, shortage_of
 from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
 from sglang_chunkflow.simulator.service import plan_service
 from sglang_chunkflow.tools.plan.models import preset
-from sglang_chunkflow.units import GIB
+from sglang_chunkflow.units import GIB, MIB
 
 H100 = find_card("h100-sxm")
 CLIP, HD_CLIP = Job(832, 480, 81, steps=4), Job(1280, 720, 81, steps=4)
@@ -125,12 +125,45 @@ def test_activations_are_near_every_measured_peak_of_over_a_gib():
     assert hd_clip == pytest.approx(10.9 * GIB, rel=0.03)
 
 
-@pytest.mark.parametrize(("job", "gib"), [(CLIP, 8), (HD_CLIP, 12)])
-def test_what_ran_out_of_memory_without_slices_is_not_said_to_fit(job, gib):
-    scenario = scenario_of("wan-14b", job)
-    unsliced = Predictor(scenario, Settings(gpu_memory=gib * GIB, slicing=False))
-    assert shortage_of(unsliced).stage == "decoding"
-    assert stock.stock_run(scenario, (gib + 1) * GIB).shortage.stage == "decoding"
+@pytest.mark.parametrize(("job", "gib"), [(CLIP, 6.9), (HD_CLIP, 13.0)])
+def test_stocks_peak_for_two_blocks_of_wan_is_the_measured_one(job, gib):
+    run = stock.stock_run(scenario_of("wan-14b", job, depths=(2,)), 74 * GIB, share=0)
+    assert run.gpu_bytes == pytest.approx(gib * GIB, rel=0.04)
+
+
+def test_what_ran_out_of_memory_is_not_said_to_fit():
+    unsliced = Predictor(
+        scenario_of("wan-14b", HD_CLIP), Settings(gpu_memory=12 * GIB, slicing=False)
+    )
+    assert shortage_of(unsliced).memory == "gpu"
+    for job, share in ((Job(608, 368, 17), 0.25), (Job(800, 480, 17), 0.2)):
+        run = stock.stock_run(scenario_of("hunyuan-video", job), 11 * GIB, share=share)
+        assert run.shortage.stage == "decoding"
+
+
+# SGLang 1.0.1's VAE alone, on an H100.
+@pytest.mark.parametrize(
+    ("size", "seconds", "mib"),
+    [
+        ((256, 256, 5), 0.072, 1639),
+        ((448, 448, 13), 0.485, 3816),
+        ((720, 400, 21), 1.28, 4879),
+        ((960, 544, 33), 3.87, 4966),
+    ],
+)
+def test_a_tiled_vae_is_near_the_measured_one(size, seconds, mib):
+    scenario = scenario_of("hunyuan-video", Job(*size))
+    assert decoding_s(scenario) == pytest.approx(seconds, rel=0.07, abs=0.02)
+    assert activations.decoding_bytes(scenario) == pytest.approx(mib * MIB, rel=0.02)
+
+
+def test_a_vaes_cache_leaves_the_gpu_before_it_must_and_then_costs_ram_and_time():
+    scenario = scenario_of("wan-5b", Job(832, 480, 17))
+    roomy, partly, tight = (run_of(scenario, gpu_memory=gib * GIB) for gib in (15, 13, 11))
+    assert not stock.stock_run(scenario, 11 * GIB).shortage
+    assert roomy.decode_s < partly.decode_s < tight.decode_s
+    assert roomy.host_bytes < partly.host_bytes < tight.host_bytes
+    assert tight.host_bytes - roomy.host_bytes == pytest.approx(2.7 * GIB, rel=0.03)
 
 
 def test_a_step_waits_for_what_the_host_has_no_room_for():

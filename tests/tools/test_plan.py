@@ -443,7 +443,9 @@ def test_a_request_whose_activations_exceed_the_card_does_not_fit(plan):
     assert not plan("wan-14b", "--hardware=3060", "--size=1080p")["chosen"]["fits"]
 
 
-@pytest.mark.parametrize(("size", "warns"), [("256x256x1", True), ("1280x704x41", False)])
-def test_a_step_that_launches_set_is_called_a_guess(plan, size, warns):
-    answer = plan(f"wan-5b --size {size} --gpu-memory 24GiB")
+@pytest.mark.parametrize(
+    ("size", "warns"), [("256x256x1", True), ("832x448x37", True), ("1280x704x41", False)]
+)
+def test_a_step_that_launches_may_set_is_called_a_guess(plan, size, warns):
+    answer = plan(f"wan-5b --size {size} --hardware h100-sxm --gpu-memory 24GiB")
     assert any("CPUs differ" in warning for warning in answer["warnings"]) == warns

@@ -12,6 +12,7 @@ import torch
 from sglang_chunkflow.simulator.hardware import find_card
 from sglang_chunkflow.simulator.scenario import Scenario, Split
 from sglang_chunkflow.simulator.work import block_call
+from sglang_chunkflow.tools.models import vaes
 from sglang_chunkflow.tools.models.catalog import MODELS
 from sglang_chunkflow.tools.models.pipelines import build_pipeline
 from sglang_chunkflow.tools.models.write import write_model
@@ -64,6 +65,31 @@ def test_default_requests_are_sglangs(name, place):
     assert (job.width, job.height, job.frames) == (width, height, theirs.num_frames)
     assert job.steps == theirs.num_inference_steps
     assert job.branches == 1 + (is_guided and theirs.guidance_scale > 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "make"),
+    [
+        ("wan-14b", "WanT2V720PConfig", vaes.wan21),
+        ("wan-i2v-14b", "WanI2V480PConfig", vaes.wan21),
+        ("wan-a14b", "Wan2_2_T2V_A14B_Config", vaes.wan21),
+        ("wan-i2v-a14b", "Wan2_2_I2V_A14B_Config", vaes.wan21),
+        ("wan-5b", "Wan2_2_TI2V_5B_Config", vaes.wan22),
+    ],
+)
+def test_a_vaes_cache_is_that_of_its_network_in_sglangs_precision(name, config, make):
+    theirs = getattr(import_module("sglang.multimodal_gen.configs.pipeline_configs.wan"), config)
+    value_bytes = {"bf16": 2, "fp32": 4}[theirs.vae_decode_precision]
+    with torch.device("meta"):
+        vae, entries = make(small=False), [None] * 64
+        latent = torch.empty(1, vae.config.z_dim, 1, 4, 4)
+        for is_first in (True, False):
+            vae.decoder(latent, feat_cache=entries, feat_idx=[0], first_chunk=is_first)
+    pixels = (4 * vae.config.scale_factor_spatial) ** 2
+    frames = [value_bytes * e[0, :, 0].numel() / pixels for e in entries if e is not None]
+    cache = preset(name).parts.vae.cache
+    assert cache.largest_frame_bytes == max(frames)
+    assert cache.nbytes == pytest.approx(2 * sum(frames), rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["wan-i2v-14b", "flux-dev", "qwen-image-edit-20b"])

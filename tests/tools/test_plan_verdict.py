@@ -17,7 +17,7 @@ def verdict(plan):
         ("flux --gpu 5090", "without", "the DiT fits", "--layerwise-offload-components text_"),
         ("wan-14b --gpu 4090", "without", "stock offload is as fast", "dit,text_encoder"),
         ("wan-14b --gpu 4090 --ram 32GB", "with", "GiB of RAM, and has 29.8", "--chunkflow"),
-        ("wan-14b --gpu 3060", "with", "does not run: decoding needs", "--chunkflow"),
+        ("wan-14b --gpu 3060", "with", "does not run: denoising needs", "--chunkflow"),
         ("flux --gpu h200 --chunkflow-gpu-memory 16g", "with", "x the speed of", "--chunkflow"),
         ("flux --gpu h200 --chunkflow-resident 0", "with", "x the speed of", "--chunkflow"),
     ],

@@ -9,6 +9,8 @@ from sglang_chunkflow.simulator.scenario import Job
 from sglang_chunkflow.units import format_size
 
 _UNTIMED = ("flux2", "ltx-2")
+# How much longer than the presets' the launches of a slow host have taken.
+_SLOW_CPU = 1.4
 
 
 def _of_memory(best: Option) -> Iterator[str]:
@@ -37,8 +39,8 @@ def _of_the_request(best: Option, asked: Job) -> Iterator[str]:
     if job.width % dit.side or job.height % dit.side:
         width, height = (side - side % dit.side for side in (job.width, job.height))
         yield f"Sides were rounded down to a multiple of {dit.side}: {width}x{height}."
-    if best.chosen.step.limit == "launches":
-        yield "The CPU's launches set this step, and CPUs differ twofold, so its time is a guess."
+    if _SLOW_CPU * (step := best.chosen.step).host_s > step.device_s:
+        yield "The CPU's launches may set this step. CPUs differ twofold, so its time is a guess."
     if job.frames != asked.frames:
         is_padded = dit.family == "hunyuan" and job.frames > asked.frames
         why = ", so that each GPU has as many latent frames" * is_padded
