@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
+from sglang.multimodal_gen.runtime.utils.precision import resolve_decode_precision
 
 from sglang_chunkflow.integration import compiling, plugin, targets
 from sglang_chunkflow.integration.plugin import Original
@@ -35,7 +36,7 @@ def start(worker: Worker, modules: Mapping[str, Any]) -> None:
     plugin.install({t: hook for t, hook in targets.CAUSAL_VAES.items() if t in methods})
 
 
-def decoding_bytes(modules: Mapping[str, Any], request: Any) -> tuple[int, int]:
+def decoding_bytes(modules: Mapping[str, Any], request: Any, server_args: Any) -> tuple[int, int]:
     """The least that a clip's decoding could take, and about what it does. Zeros if unknown."""
     vae, sides = modules.get("vae"), (request.width, request.height, request.num_frames)
     is_known = (
@@ -49,7 +50,8 @@ def decoding_bytes(modules: Mapping[str, Any], request: Any) -> tuple[int, int]:
     if vae is None or not is_known or not hasattr(vae, "decoder"):
         return 0, 0
     pixels = request.width * request.height // (vae.config.patch_size or 1) ** 2
-    frame_bytes = pixels * vae.decoder.conv_out.in_channels * torch.bfloat16.itemsize
+    dtype = resolve_decode_precision(server_args, quality=request.sampling_params.quality)
+    frame_bytes = pixels * vae.decoder.conv_out.in_channels * dtype.itemsize
     values = _CHANNELS * math.prod(sides)
     least = max(_LEAST_WORKING_FRAMES * frame_bytes, _LEAST_OUTPUT_BYTES * values)
     return least, max(VAE_WORKING_FRAMES * frame_bytes, _OUTPUT_BYTES * values)

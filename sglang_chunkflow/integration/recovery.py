@@ -64,7 +64,7 @@ def execute(
     while True:
         if may_refuse and not streamer.request.had_company:  # Alone, it will have more room.
             may_refuse = False
-            needs = causal_vae.decoding_bytes(pipeline.modules, requests[0])
+            needs = causal_vae.decoding_bytes(pipeline.modules, requests[0], server_args)
             _require_room_to_decode(streamer, *needs)
         output = error = None
         streamer.request.may_spoil = may_retry and not has_previews

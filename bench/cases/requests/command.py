@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory(prefix="chunkflow-bench-") as scratch:
             measure(GROUPS[model], Path(scratch), args)
     results = store.load(args.out)
-    print(text := report.section(results))
+    compared = [found for saved in results for found in report.compare(saved)]
+    print(text := report.section(results, compared))
     if args.render:
         rewrite(args.page, "requests", text)
-    return int(bool(report.failures(results)))
+    return int(bool(report.failures(results, compared)))

@@ -58,13 +58,12 @@ def compare(saved: Saved) -> Iterator[Compared]:
         yield Compared(saved.model, case, stock.get(case.request), run)
 
 
-def failures(results: Sequence[Saved]) -> list[str]:
-    # Stock batches Qwen-Image's guidance, which changes its bits.
-    compared = (f for saved in results if "qwen" not in saved.model for f in compare(saved))
+def failures(results: Sequence[Saved], compared: Sequence[Compared]) -> list[str]:
     differing = [
         f"`{found.model}` at {found.case.request.shape} differs under {found.case.machine}."
         for found in compared
-        if found.output == "differs"
+        # Stock batches Qwen-Image's guidance, which changes its bits.
+        if found.output == "differs" and "qwen" not in found.model
     ]
     return differing + [
         f"`{saved.model}` at {case.request.shape} failed under {case.machine}: {failure.message}"
@@ -111,13 +110,12 @@ def _missing(results: Sequence[Saved]) -> Iterator[str]:
             yield f"`{model}`"
 
 
-def section(results: Sequence[Saved]) -> str:
-    compared = [found for saved in results for found in compare(saved)]
+def section(results: Sequence[Saved], compared: Sequence[Compared]) -> str:
     missing = list(_missing(results))
     parts = [
         accuracy(compared),
         table(map(_row, compared)),
-        *failures(results),
+        *failures(results, compared),
         f"Not measured: {', '.join(missing)}." if missing else "",
     ]
     return "\n\n".join(filter(None, parts))
