@@ -75,6 +75,8 @@ class _Need:
     failures: int = 0
     successes: int = 0
     is_in_doubt: bool = False
+    # Whether encoders are known to have run in a request that was measured.
+    has_encoded: bool = False
 
 
 class ActivationMemory:
@@ -93,7 +95,7 @@ class ActivationMemory:
         for seen, nbytes in (*known, *request.taken.items()):
             if seen.kind == stage.kind and nbytes is not None:
                 sizes[seen.size] = max(nbytes, sizes.get(seen.size, 0))
-        if stage.may_be_skipped:
+        if stage.may_be_skipped and not own.has_encoded:
             sizes = dict.fromkeys(sizes, max(sizes.values(), default=0))
         return budget.needed_bytes(sizes, stage.size, own.failures)
 
@@ -109,12 +111,13 @@ class ActivationMemory:
     def has_failed(self, stage: StageKey) -> bool:
         return stage in self._needs and self._needs[stage].failures > 0
 
-    def learn(self, request: StagePeaks) -> None:
+    def learn(self, request: StagePeaks, *, has_encoded: bool = False) -> None:
         """From one that finished. Any other stopped short of its peaks."""
         for stage, nbytes in request.taken.items():
             need = self._need(stage)
             need.nbytes, need.is_in_doubt = max(nbytes, need.nbytes or 0), False
             need.successes += 1
+            need.has_encoded |= has_encoded
             if need.failures and need.successes % SUCCESSES_PER_FAILURE == 0:
                 need.failures -= 1
 

@@ -154,7 +154,7 @@ class Streamer:
         """Waits for the device. `None` if no step ran."""
         self.end_run()
         self.request.peaks.end()
-        self.planner.activations.learn(self.request.peaks)
+        self.planner.activations.learn(self.request.peaks, has_encoded=self.request.has_encoded)
         if self.request.is_sliced and self.request.at_minimum:
             self.planner.remember_slices(self.request.size)
         self.planner.learn(self.request.timer.read(wait=True))

@@ -92,6 +92,14 @@ def test_a_size_that_was_only_seen_with_a_cached_prompt_leaves_room_for_a_new_on
         assert server.streamer.memory.holds_residents
 
 
+def test_a_large_input_takes_no_room_from_a_size_whose_encoders_have_been_measured():
+    server, small = Server(2 * MODEL_BYTES, layers=LAYERS), {"inputs": 1, "encoder": KIB}
+    server.request(size=8, inputs=1, encoder=MODEL_BYTES)
+    assert fetched_once_settled(server, **small) == (0, 0)
+    server.request(cached=True, **small)
+    assert server.streamer.encoders.resident_bytes == ENCODER_BYTES
+
+
 @pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError])
 def test_so_does_a_prompt_that_was_cached_by_a_request_that_failed(error):
     def fail(stages):
