@@ -19,7 +19,7 @@ from sglang_chunkflow.simulator.prediction import (
     Predictor,
 )
 from sglang_chunkflow.simulator.remedies import remedies
-from sglang_chunkflow.simulator.request import shortage_of
+from sglang_chunkflow.simulator.request import shortages_of
 from sglang_chunkflow.simulator.scenario import (
     MAX_GPUS,
     Exchange,
@@ -105,7 +105,7 @@ def _options(question: Question) -> list[Option]:
 def compare_splits(question: Question) -> tuple[list[Option], Option]:
     """Every split, and the best of those that fit, if any does."""
     options = _options(question)
-    fitting = [option for option in options if shortage_of(option.predictor) is None]
+    fitting = [option for option in options if not shortages_of(option.predictor)]
     if not fitting:
         return options, min(options, key=lambda option: option.predictor.activations)
     # SGLang's default comes first, and stays unless another is really faster.

@@ -30,6 +30,8 @@ class Shortage(NamedTuple):
     stage: str
     needed_bytes: int
     available_bytes: int
+    # A flag sets what is available, and not the machine.
+    is_cap: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Run:
     decode_s: float
     gpu_bytes: int
     host_bytes: int
-    shortage: Shortage | None
+    # Of the GPU, and then of the host. It runs if there are none.
+    shortages: list[Shortage]
     # Of the DiT's blocks.
     resident_share: float = 0
     cache_bytes: int = 0
@@ -101,22 +104,20 @@ def decoding_s(scenario: Scenario, spilled: float = 0) -> float:
     return seconds * (1 + _SPILLING * spilled * (job.frames > 1))
 
 
-def gpu_shortage(needs: dict[str, int], available_bytes: int) -> Shortage | None:
+def gpu_shortage(needs: dict[str, int], available_bytes: int) -> list[Shortage]:
     stage = max(needs, key=needs.__getitem__)
     shortage = Shortage("gpu", stage, needs[stage], available_bytes)
-    return shortage if needs[stage] > available_bytes else None
+    return [shortage] if needs[stage] > available_bytes else []
 
 
-def host_shortage(
-    scenario: Scenario, needed_bytes: int, stage: str | None = None
-) -> Shortage | None:
+def host_shortage(scenario: Scenario, needed_bytes: int, stage: str) -> list[Shortage]:
     memory = scenario.hardware.host_memory_bytes
     if memory is None or needed_bytes <= memory:
-        return None
-    return Shortage("host", stage or "the server", needed_bytes, memory)
+        return []
+    return [Shortage("host", stage, needed_bytes, memory)]
 
 
-def shortage_of(predictor: Predictor) -> Shortage | None:
+def shortages_of(predictor: Predictor) -> list[Shortage]:
     """It simulates nothing, so it is quick enough to search with."""
     scenario, host, cap = predictor.scenario, predictor.host, predictor.settings.host_memory
     fixed = scenario.parts.gpu_bytes + scenario.dit.fixed_bytes
@@ -126,11 +127,11 @@ def shortage_of(predictor: Predictor) -> Shortage | None:
         "denoising": fixed + weights + int(activations.GAPS * predictor.activations),
         "decoding": fixed + int(activations.GAPS * predictor.decoding_bytes),
     }
-    if shortage := gpu_shortage(needs, predictor.memory_bytes):
-        return shortage
+    found = gpu_shortage(needs, predictor.memory_bytes)
     if cap is not None and cap < host.least_cap:
-        return Shortage("host", "what cannot stream from disk", host.least_cap, cap)
-    return host_shortage(scenario, host.least_bytes, "loading" if host.loads_whole else None)
+        return [*found, Shortage("host", "what cannot stream from disk", host.least_cap, cap, True)]
+    stage = "loading" if host.loads_whole else "the server"
+    return found + host_shortage(scenario, host.least_bytes, stage)
 
 
 def denoising_s(option: Option) -> float:
@@ -189,7 +190,7 @@ def chunkflow_run(option: Option) -> Run:
         decoding_s(scenario, predictor.spilled_share),
         gpu_bytes=fixed + max(peaks),
         host_bytes=host.peak_bytes,
-        shortage=shortage_of(predictor),
+        shortages=shortages_of(predictor),
         resident_share=chosen.resident_share,
         cache_bytes=host.cache_bytes,
         is_sliced=predictor.is_sliced,

@@ -117,7 +117,7 @@ def _shared(alone: Option, count: int, admission: Admission) -> tuple[Run, Optio
     plan = predictor.fullest(int(given_ms * scenario.hardware.link_bytes_per_s / 1e3))
     option = Option(predictor, predictor.point(plan if plan.overlaps else fullest), alone.flags)
     run = chunkflow_run(option)
-    return None if run.shortage or run.is_sliced else (run, option)
+    return None if run.shortages or run.is_sliced else (run, option)
 
 
 def _may_share(alone: Replica) -> bool:
@@ -160,7 +160,7 @@ def _layout(question: Question, replicas: int, clients: int) -> Layout:
         options, best = compare_splits(question)
     except ChunkFlowError as error:
         return Layout(question, replicas, clients, refusal=str(error))
-    ways = [Replica((run,), best) for run in judge(options, best).runs if run.shortage is None]
+    ways = [Replica((run,), best) for run in judge(options, best).runs if not run.shortages]
     if ways and ways[-1].run.way == "chunkflow":
         ways[-1] = _sharing(ways[-1], question, -(-clients // replicas))
     return Layout(question, replicas, clients, tuple(ways))

@@ -93,16 +93,16 @@ def _gpu_needs(scenario: Scenario, plan: Plan, parts_bytes: int, gaps: float) ->
 
 def _shortage(
     scenario: Scenario, plan: Plan, parts_bytes: int, memory_bytes: int, dit_cap: int | None
-) -> Shortage | None:
+) -> list[Shortage]:
     if dit_cap is not None and (dit_bytes := _dit_bytes(scenario, plan)) > dit_cap:
-        return Shortage("gpu", "the DiT", dit_bytes, dit_cap)
+        return [Shortage("gpu", "the DiT", dit_bytes, dit_cap, is_cap=True)]
     needs = _gpu_needs(scenario, plan, parts_bytes, activations.STOCK_GAPS)
     return gpu_shortage(needs, memory_bytes)
 
 
 def _on_host(
     scenario: Scenario, plan: Plan, parts_bytes: int, cap: int | None
-) -> tuple[int, Shortage | None]:
+) -> tuple[int, list[Shortage]]:
     """A host's peak, and what it is short of."""
     dit, ranks = scenario.dit, scenario.host_ranks
     encoders = scenario.parts.weight_bytes - parts_bytes
@@ -114,7 +114,7 @@ def _on_host(
     stage = max(needs, key=needs.__getitem__)
     peak = ranks * SERVER_BYTES + needs[stage]
     if cap is not None and weights > cap:
-        return peak, Shortage("host", "holding the weights", weights, cap)
+        return peak, [Shortage("host", "holding the weights", weights, cap, is_cap=True)]
     return peak, host_shortage(scenario, peak + FREE_BYTES, stage)
 
 
@@ -137,7 +137,7 @@ def _run(scenario: Scenario, share: float, memory_bytes: int, caps: Caps, *, off
         decoding_s(scenario),
         gpu_bytes=max(_gpu_needs(scenario, plan, parts_bytes, 1).values()),
         host_bytes=host_bytes,
-        shortage=_shortage(scenario, plan, parts_bytes, memory_bytes, caps.dit) or short_on_host,
+        shortages=_shortage(scenario, plan, parts_bytes, memory_bytes, caps.dit) + short_on_host,
         resident_share=share,
         encode_limit=limit,
     )

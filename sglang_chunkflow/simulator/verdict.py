@@ -31,7 +31,7 @@ class Verdict:
 
 
 def _first_fast(runs: Iterable[Run], slack: float) -> Run | None:
-    fitting = [run for run in runs if run.shortage is None]
+    fitting = [run for run in runs if not run.shortages]
     fastest_s = min((run.seconds for run in fitting), default=0)
     return next((run for run in fitting if run.seconds <= slack * fastest_s), None)
 

@@ -25,7 +25,7 @@ def test_published_figures_are_what_the_saved_results_give(tmp_path):
     assert page.read_text() == PAGES["requests"].read_text()
     compared = [found for saved in store.load(store.FOLDER) for found in report.compare(saved)]
     assert report.accuracy(compared) in (ROOT / "docs/plan.md").read_text()
-    assert not any(found.run.shortage for found in compared)
+    assert not any(found.run.shortages for found in compared)
 
 
 def test_a_prediction_reads_none_of_the_times_that_it_is_judged_by(flux):

@@ -13,7 +13,7 @@ from sglang_chunkflow.simulator.advice import Question
 from sglang_chunkflow.simulator.hardware import find_card
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import Predictor
-from sglang_chunkflow.simulator.request import chunkflow_run, decoding_s, shortage_of
+from sglang_chunkflow.simulator.request import chunkflow_run, decoding_s, shortages_of
 from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
 from sglang_chunkflow.simulator.service import plan_service
 from sglang_chunkflow.tools.plan.models import preset
@@ -58,7 +58,7 @@ def test_errors_on_the_measured_small_machines_are_as_the_manual_says():
             run = run_of(scenario, gpu_memory=cap, host_memory=host_gib and host_gib * GIB)
         else:
             run = (stock.stock_run if way == "stock" else stock.resident_run)(scenario, cap)
-        assert run.shortage is None
+        assert run.shortages == []
         times.append(abs(run.seconds / seconds - 1))
         gpu.append(abs(run.gpu_bytes / GIB / gpu_peak - 1))
         ram.append(abs(run.host_bytes / GIB - ram_peak))
@@ -135,10 +135,10 @@ def test_what_ran_out_of_memory_is_not_said_to_fit():
     unsliced = Predictor(
         scenario_of("wan-14b", HD_CLIP), Settings(gpu_memory=12 * GIB, slicing=False)
     )
-    assert shortage_of(unsliced).memory == "gpu"
+    assert shortages_of(unsliced)[0].memory == "gpu"
     for job, share in ((Job(608, 368, 17), 0.25), (Job(800, 480, 17), 0.2)):
         run = stock.stock_run(scenario_of("hunyuan-video", job), 11 * GIB, share=share)
-        assert run.shortage.stage == "decoding"
+        assert run.shortages[0].stage == "decoding"
 
 
 # SGLang 1.0.1's VAE alone, on an H100.
@@ -160,7 +160,7 @@ def test_a_tiled_vae_is_near_the_measured_one(size, seconds, mib):
 def test_a_vaes_cache_leaves_the_gpu_before_it_must_and_then_costs_ram_and_time():
     scenario = scenario_of("wan-5b", Job(832, 480, 17))
     roomy, partly, tight = (run_of(scenario, gpu_memory=gib * GIB) for gib in (15, 13, 11))
-    assert not stock.stock_run(scenario, 11 * GIB).shortage
+    assert not stock.stock_run(scenario, 11 * GIB).shortages
     assert roomy.decode_s < partly.decode_s < tight.decode_s
     assert roomy.host_bytes < partly.host_bytes < tight.host_bytes
     assert tight.host_bytes - roomy.host_bytes == pytest.approx(2.7 * GIB, rel=0.03)

@@ -204,7 +204,7 @@ def test_fp8_halves_the_matrices_that_sglang_quantises(plan, refusal, tmp_path):
 def test_a_model_that_loads_whole_needs_the_ram_for_it(plan):
     streamed, whole = (plan(f"{name} --gpu 4060 --ram 12g") for name in ("flux", "z-image"))
     assert streamed["verdict"]["runs"]
-    assert whole["verdict"]["ways"][2]["shortage"]["stage"] == "loading"
+    assert whole["verdict"]["ways"][2]["shortages"][0]["stage"] == "loading"
 
 
 def test_a_card_of_ones_own_is_like_the_preset_with_its_figures(plan):

@@ -32,7 +32,7 @@ def test_it_starts_with_the_verdict_and_ends_with_that_command(printed, line, fi
 def test_stock_needs_the_ram_to_convert_all_of_wans_weights(verdict):
     found = verdict("wan-a14b --gpu 4090 --ram 64GB --size 480p")
     stock = found["ways"][1]
-    assert found["way"] == "chunkflow" and stock["shortage"]["stage"] == "loading"
+    assert found["way"] == "chunkflow" and stock["shortages"][0]["stage"] == "loading"
     assert stock["resident_share"] > 0 and stock["host_bytes"] > 64 * GIB
 
 
@@ -62,7 +62,8 @@ def test_steps_change_only_the_denoising(verdict):
             ["--size", "--size", "--gpu-m", "--num-gpus"],
         ),
         ("wan-14b --gpu 4090 --ram 6g --size 480p", "host", ["--host-memory"]),
-        ("wan-14b --gpu 4060 --ram 6g --size 1080p", "gpu", ["--gpu-memory"]),
+        ("wan-14b --gpu 4060 --ram 6g --size 1080p", "gpu", ["--size", "--gpu-memory"]),
+        ("ltx-2 --gpu 3060 --ram 32g", "gpu", ["--size", "--size", "--gpu-memory"]),
         ("flux --gpu 4060 --batch 8", "gpu", ["--batch", "--size", "--gpu-memory"]),
         ("wan-14b --gpu 3060 --chunkflow-slice off", "gpu", ["--chunkflow-slice", "--size", "--g"]),
         ("wan-14b --gpu l4 --chunkflow-gpu-memory 4g", "gpu", ["--chunkflow-gpu-m", "--size"]),
@@ -70,13 +71,28 @@ def test_steps_change_only_the_denoising(verdict):
 )
 def test_each_change_that_is_named_makes_it_run(verdict, printed, line, memory, kinds):
     found = verdict(line)
-    assert not found["runs"] and found["ways"][2]["shortage"]["memory"] == memory
+    assert not found["runs"] and found["ways"][2]["shortages"][0]["memory"] == memory
     changes = [change["flags"] for change in found["changes"]]
     assert all(change.startswith(kind) for change, kind in zip(changes, kinds, strict=True))
     assert all(verdict(f"{line} {change}")["ways"][2]["runs"] for change in changes)
     text = printed(line)
     assert text.startswith("It does not run") and changes[0] in text and "sglang serve" not in text
-    assert "fits only in slices" not in text
+    assert "fits only in slices" not in text and "chosen\n" not in text.partition("Step time")[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("ltx-2 --gpu 3060 --ram 32g", "and has 11.0.\nAlso, loading needs 5"),
+        ("wan-a14b --gpu 4090 --ram 32g", "and has 22.1.\n          Also, "),
+        ("wan-a14b --gpu 4090 --ram 32g", "fills all but 1 GiB of RAM"),
+        ("flux --gpu 3060 --chunkflow-host-memory 8g", "of RAM, and the cap is 8.0"),
+        ("hunyuan --gpu 3060", " h) from prompt to file"),
+        ("hunyuan --gpu 3060", "also pay for slices"),
+    ],
+)
+def test_it_names_each_limit(printed, line, words):
+    assert words in printed(line)
 
 
 def test_a_change_is_the_least_that_works(verdict):

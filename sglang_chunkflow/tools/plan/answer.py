@@ -63,8 +63,8 @@ def _run(run: Run, flags: Sequence[str]) -> Answer:
     times = ("encode_s", "denoise_s", "decode_s", "file_s", "seconds")
     return {
         "way": run.way,
-        "runs": run.shortage is None,
-        "shortage": run.shortage and run.shortage._asdict(),
+        "runs": not run.shortages,
+        "shortages": [shortage._asdict() for shortage in run.shortages],
         "split": str(run.scenario.split),
         **{name: round(getattr(run, name), 3) for name in times},
         "longest_stage": stage,
@@ -81,7 +81,7 @@ def _run(run: Run, flags: Sequence[str]) -> Answer:
 
 def _verdict(model: Model, advice: Advice, given: Sequence[str]) -> Answer:
     verdict, option = advice.verdict, advice.best
-    best, can_compare = verdict.best, not (verdict.stock.shortage or verdict.chunkflow.shortage)
+    best, can_compare = verdict.best, not (verdict.stock.shortages or verdict.chunkflow.shortages)
     changes = [] if best else remedies(option.scenario, option.settings)
     return {
         "runs": best is not None,

@@ -19,6 +19,8 @@ def _of_memory(best: Option) -> Iterator[str]:
             "It fits only in slices. If those round differently on your card, the server refuses "
             "the request, and names --chunkflow-slice on."
         )
+    if best.predictor.host.advised_cap is not None:
+        yield "ChunkFlow fills all but 1 GiB of RAM. To leave more, plan with less --host-memory."
     if not best.chosen.plan.overlaps:
         yield "The buffers hold one block, so copies cannot overlap compute."
     if best.settings.pack is None and not best.predictor.packs:
@@ -85,7 +87,7 @@ def cautions(advice: Advice) -> list[str]:
     best = advice.best
     return [
         # Where ChunkFlow does not fit, the verdict says why.
-        *(() if advice.verdict.chunkflow.shortage else _of_memory(best)),
+        *(() if advice.verdict.chunkflow.shortages else _of_memory(best)),
         *_of_the_model(best.scenario.dit),
         *_of_the_request(best, advice.asked),
         *_of_many_gpus(best),

@@ -16,8 +16,9 @@ def seconds(value: float) -> str:
 
 
 def duration(value: float) -> str:
-    return f"{seconds(value)} s" + f" ({value / 60:,.0f} min)" * (value >= 120)
+    longer = f"{value / 60:.0f} min" if value < 7200 else f"{value / 3600:,.1f} h"
+    return f"{seconds(value)} s" + f" ({longer})" * (value >= 120)
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: float, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"

@@ -4,7 +4,7 @@ from sglang_chunkflow.simulator.advice import FREE
 from sglang_chunkflow.simulator.scenario import MAX_BATCH, MAX_FRAMES, Job
 from sglang_chunkflow.tools.plan import service_text, verdict_text
 from sglang_chunkflow.tools.plan.answer import Answer
-from sglang_chunkflow.tools.plan.figures import gib, ms
+from sglang_chunkflow.tools.plan.figures import counted, gib, ms
 from sglang_chunkflow.tools.text import columns
 
 
@@ -64,7 +64,8 @@ def _variants(answer: Answer) -> str:
 def _curve(answer: Answer) -> str:
     def row(name: str, memory: str, step: Answer) -> list[str]:
         over = step["step_ms"] / answer["no_offload"]["step_ms"] - 1
-        note = "chosen" if step == answer["chosen"] else "does not fit" * (not step.get("fits", 1))
+        is_chosen = step == answer["chosen"] and answer["verdict"]["ways"][-1]["runs"]
+        note = "chosen" if is_chosen else "does not fit" * (not step.get("fits", 1))
         return [name, memory, ms(step["step_ms"]), f"{over:+.1%}", step["limit"], note]
 
     rows = [["Resident", "Weights GiB", "Step ms", "Over no offload", "Limit", ""]]
@@ -84,18 +85,22 @@ def _curve(answer: Answer) -> str:
 
 def _threshold(answer: Answer) -> str:
     free = answer["free_from"]
-    amount, most = (
-        ("{} frames", MAX_FRAMES) if free["unit"] == "frames" else ("batch {}", MAX_BATCH)
-    )
+    is_clip = free["unit"] == "frames"
+
+    def amount(count: float) -> str:
+        return counted(count, "frame") if is_clip else f"batch {count}"
+
     if free["simulated"] is None:
-        verdict = f"is never free at this size, up to {amount.format(most)}"
+        most = MAX_FRAMES if is_clip else MAX_BATCH
+        verdict = f"is never free at this size, up to {amount(most)}"
     elif free["simulated"] == 1:
         verdict = "is always free at this size"
     else:
-        verdict = f"is free from {amount.format(free['simulated'])} at this size"
+        verdict = f"is free from {amount(free['simulated'])} at this size"
+    slices = "The steps above also pay for slices.\n" * answer["verdict"]["ways"][-1]["sliced"]
     return (
-        f"Offload {verdict} (nothing resident, within {FREE - 1:.0%} of no offload).\n"
-        f"For raw weights, the paper's closed form gives {amount.format(free['closed_form'])}."
+        f"Offload {verdict} (nothing resident, within {FREE - 1:.0%} of no offload).\n{slices}"
+        f"For raw weights, the paper's closed form gives {amount(free['closed_form'])}."
     )
 
 

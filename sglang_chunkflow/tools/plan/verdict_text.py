@@ -1,5 +1,7 @@
 """The start of an answer: whether the request runs, how fast, and what it takes."""
 
+from textwrap import indent
+
 from sglang_chunkflow.tools.plan.answer import Answer
 from sglang_chunkflow.tools.plan.figures import duration, gib, seconds
 from sglang_chunkflow.tools.text import columns
@@ -29,7 +31,7 @@ def chosen_way(verdict: Answer) -> Answer | None:
 
 
 def labelled(rows: dict[str, str]) -> str:
-    return "\n".join(f"  {name:<8}{text}" for name, text in rows.items())
+    return "\n".join(f"  {name:<8}{indent(text, 10 * ' ').lstrip()}" for name, text in rows.items())
 
 
 def memory_rows(answer: Answer, way: Answer) -> dict[str, str]:
@@ -46,14 +48,15 @@ def memory_rows(answer: Answer, way: Answer) -> dict[str, str]:
     }
 
 
-def _short_of(way: Answer) -> str:
-    short = way["shortage"]
+def _shortage(short: Answer) -> str:
     # Rounded apart, or a near miss would show the same figure twice.
     needed = gib(short["needed_bytes"] + GIB // 20)
-    available = gib(short["available_bytes"])
-    return (
-        f"{short['stage']} needs {needed} GiB of {_MEMORIES[short['memory']]}, and has {available}"
-    )
+    has = f"{'the cap is' if short['is_cap'] else 'has'} {gib(short['available_bytes'])}"
+    return f"{short['stage']} needs {needed} GiB of {_MEMORIES[short['memory']]}, and {has}"
+
+
+def _short_of(way: Answer) -> str:
+    return ".\nAlso, ".join(map(_shortage, way["shortages"]))
 
 
 def _refusal(verdict: Answer) -> str:
@@ -106,4 +109,6 @@ def ways(answer: Answer) -> str:
             [WAY_NAMES[way["way"]], *times, gib(way["gpu_bytes"]), gib(way["host_bytes"]), note]
         )
     title = "One request alone on a replica" if answer["service"] else "The whole request"
-    return f"{title} (simulated)\n{columns(rows)}"
+    is_short = not all(way["runs"] for way in answer["verdict"]["ways"])
+    margins = "\nTo fit, these peaks also need room for the allocator's gaps, and spare RAM."
+    return f"{title} (simulated)\n{columns(rows)}{margins * is_short}"
