@@ -66,8 +66,12 @@ def _with_ram(scenario: Scenario, nbytes: int | None) -> Scenario:
     return replace(scenario, hardware=replace(scenario.hardware, host_memory_bytes=nbytes))
 
 
+def _least_ram(scenario: Scenario, settings: Settings) -> list[int]:
+    return _first(_SIZES, lambda gib: _runs(_with_ram(scenario, gib * GIB), settings))
+
+
 def _with_least_ram(remedy: Remedy, changed: Scenario, settings: Settings) -> Iterator[Remedy]:
-    for ram in _first(_SIZES, lambda gib: _runs(_with_ram(changed, gib * GIB), settings)):
+    for ram in _least_ram(changed, settings):
         yield Remedy(f"{remedy.flags} --host-memory {ram}GiB", f"{remedy.meaning}, and more RAM")
 
 
@@ -116,7 +120,7 @@ def _of_the_machine(scenario: Scenario, settings: Settings) -> Iterator[Remedy]:
         ways = [way for way in ways if way.takes_exchange or not scenario.exchange.names]
         return any(_runs(replace(scenario, job=job, split=way), settings) for way in ways)
 
-    for ram in _first(_SIZES, lambda gib: _runs(_with_ram(scenario, gib * GIB), settings)):
+    for ram in _least_ram(scenario, settings):
         yield Remedy(f"--host-memory {ram}GiB", "more RAM")
     for card in least_card(replace(hardware, host_memory_bytes=None)):
         remedy = Remedy(f"--gpu-memory {card}GiB", "a larger card")

@@ -91,8 +91,8 @@ class Service:
 def _link_times(alone: Option, predictor: Predictor, plan: Plan, wire_bytes: int) -> LinkTimes:
     host, beside = predictor.host, predictor.budget - plan.device_bytes
     may_trade = budget.may_fill_memory(predictor.settings) and not host.pass_bytes(plan)
-    kept_bytes = host.encoder_wire_bytes * keeps_encoders(alone, denoising_s(alone))
-    encoders = (kept_bytes, beside) if may_trade else ()
+    keeps = may_trade and keeps_encoders(alone, denoising_s(alone))
+    encoders = (host.encoder_wire_bytes * keeps, beside) if may_trade else ()
     return LinkTimes.of(predictor.scenario.hardware.link_bytes_per_s, wire_bytes, *encoders)
 
 

@@ -101,7 +101,7 @@ def test_a_large_input_takes_no_room_from_a_size_whose_encoders_have_been_measur
 
 
 @pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError])
-def test_so_does_a_prompt_that_was_cached_by_a_request_that_failed(error):
+def test_a_prompt_cached_by_a_request_that_failed_leaves_room_for_a_new_one(error):
     def fail(stages):
         stages()
         raise error

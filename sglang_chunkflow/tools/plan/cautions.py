@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from sglang_chunkflow.simulator.advice import Advice
 from sglang_chunkflow.simulator.architecture import Dit
+from sglang_chunkflow.simulator.host import FREE_BYTES
 from sglang_chunkflow.simulator.options import Option, is_as_fast_on_half, loses_with_exchanges
 from sglang_chunkflow.simulator.scenario import Job
-from sglang_chunkflow.units import format_size
+from sglang_chunkflow.units import GIB, format_size
 
 _UNTIMED = ("flux2", "ltx-2")
 # How much longer than the presets' the launches of a slow host have taken.
@@ -20,7 +21,10 @@ def _of_memory(best: Option) -> Iterator[str]:
             "the request, and names --chunkflow-slice on."
         )
     if best.predictor.host.advised_cap is not None:
-        yield "ChunkFlow fills all but 1 GiB of RAM. To leave more, plan with less --host-memory."
+        yield (
+            f"ChunkFlow fills all but {FREE_BYTES / GIB:g} GiB of RAM. To leave more, plan with "
+            "less --host-memory."
+        )
     if not best.chosen.plan.overlaps:
         yield "The buffers hold one block, so copies cannot overlap compute."
     if best.settings.pack is None and not best.predictor.packs:
