@@ -7,6 +7,9 @@ from typing import NamedTuple
 from sglang_chunkflow.planning.residency import BlockSizes, BundleSize
 from sglang_chunkflow.simulator.architecture import PACKED_SHARE, VALUE_BYTES
 
+# Measured on trained weights.
+_PACKED_FP16_SHARE = 0.89
+
 
 @dataclass(frozen=True)
 class Encoder:
@@ -21,6 +24,8 @@ class Encoder:
     is_outer_on_host: bool = False
     # ChunkFlow leaves the others to stock offload, which cannot pack them or put them on disk.
     is_streamed_by_us: bool = True
+    # In place of BF16.
+    is_fp16: bool = False
 
     @property
     def layer_bytes(self) -> int:
@@ -35,7 +40,8 @@ class Encoder:
         return VALUE_BYTES * self.outer_values
 
     def blocks(self, *, packed: bool) -> BlockSizes:
-        wire = round(self.layer_bytes * (PACKED_SHARE if packed else 1))
+        share = _PACKED_FP16_SHARE if self.is_fp16 else PACKED_SHARE
+        wire = round(self.layer_bytes * (share if packed else 1))
         return ((BundleSize(self.layer_bytes, wire),),) * self.layers
 
 
@@ -57,13 +63,13 @@ class VaeCache(NamedTuple):
     nbytes: int
     # One frame of its largest entry.
     largest_frame_bytes: int
-    # What decoding takes without it.
+    # What the VAE takes without it.
     working_bytes: int
 
 
 @dataclass(frozen=True)
 class Vae:
-    """What decoding takes, for each pixel."""
+    """What decoding or encoding takes, for each pixel."""
 
     weight_bytes: int = 0
     # In BF16. Work at a lower rate counts as more.
@@ -85,8 +91,8 @@ class Parts:
     vae: Vae = Vae()
     # Any further components, which are taken to stay on the GPU.
     other_bytes: int = 0
-    # For encoding an input, by the pixels of the output.
-    input_flops_per_pixel: float = 0
+    # The VAE's encoder, where the model takes an image. `vae` counts its weights.
+    input_vae: Vae | None = None
 
     @property
     def weight_bytes(self) -> int:

@@ -8,7 +8,7 @@ from sglang_chunkflow.planning import budget
 from sglang_chunkflow.planning.residency import Plan, fit_plan, plan_share, smallest_plan
 from sglang_chunkflow.planning.trials import SMALL_CHUNK_BYTES
 from sglang_chunkflow.settings import Settings
-from sglang_chunkflow.simulator import activations
+from sglang_chunkflow.simulator import activations, vae
 from sglang_chunkflow.simulator.architecture import block_sizes
 from sglang_chunkflow.simulator.host import HostStore
 from sglang_chunkflow.simulator.scenario import Scenario
@@ -80,15 +80,15 @@ class Predictor:
         sliced = activations.denoising_bytes(scenario, together, sliced=True)
         self.activations = sliced if self.is_sliced else whole
         for_vae = free + scenario.exchange_cache_bytes
-        self.spilled_share = activations.spilled_share(scenario, for_vae, settings.slicing)
-        self.decoding_bytes = activations.decoding_bytes(scenario, self.spilled_share)
+        self.input_encoding = vae.input_encoding(scenario).within(for_vae, settings.slicing)
+        self.decoding = vae.decoding(scenario).within(for_vae, settings.slicing)
 
         self._room = budget.spare_room(*room, int(activations.GAPS * self.activations))
         left = activations.room_for(self.activations)
         self.budget = budget.block_budget(settings, self._blocks, self.held_bytes, free, left)
         if self.least_plan_bytes <= self._room:  # A request that runs out is run again with less.
             self.budget = self._room = min(self.budget, self._room)
-        on_host = activations.request_host_bytes(scenario, self.spilled_share)
+        on_host = max(self.input_encoding.host_bytes, self.decoding.host_bytes)
         self.host = HostStore(scenario, settings, self._blocks, self.fullest, on_host)
 
     def fullest(self, beside: int = 0) -> Plan:

@@ -14,9 +14,7 @@ from sglang_chunkflow.simulator.step import Step
 
 Way = Literal["no offload", "stock", "chunkflow"]
 
-# All fitted on an H100 and an H200. Of the GEMM rate, and what a cache on the host adds.
-_VAE_SHARE, _SPILLING = 0.5, 0.8
-# For the reply and the file, and for each of its pixels.
+# All fitted on an H100 and an H200. For the reply and the file, and for each of its pixels.
 _IMAGE_S, _VIDEO_S = (0.03, 40e-9), (0.15, 15e-9)
 # Of a Wan block's.
 _ENCODER_LAUNCHES = 0.25
@@ -41,6 +39,7 @@ class Run:
     way: Way
     scenario: Scenario
     step: Step
+    # Of the prompt and any image.
     encode_s: float
     denoise_s: float
     decode_s: float
@@ -88,20 +87,7 @@ def encoding(scenario: Scenario, link_bytes: float, disk_bytes: float = 0) -> tu
         "disk": disk_bytes / rates.replica_disk_bytes_per_s,
     }
     limit = max(times, key=times.__getitem__)
-    input_flops = scenario.parts.input_flops_per_pixel * scenario.job.pixels
-    return times[limit] + _vae_s(scenario, input_flops), limit
-
-
-def _vae_s(scenario: Scenario, flops: float) -> float:
-    return flops / (_VAE_SHARE * scenario.hardware.gemm_flops_per_s)
-
-
-def decoding_s(scenario: Scenario, spilled: float = 0) -> float:
-    """Where tiles overlap, pixels are decoded more than once."""
-    vae, job = scenario.parts.vae, scenario.job
-    axes = vae.sides.pieces(job.width), vae.sides.pieces(job.height), vae.frames.pieces(job.frames)
-    seconds = _vae_s(scenario, vae.flops_per_pixel * job.batch * math.prod(map(sum, axes)))
-    return seconds * (1 + _SPILLING * spilled * (job.frames > 1))
+    return times[limit], limit
 
 
 def gpu_shortage(needs: dict[str, int], available_bytes: int) -> list[Shortage]:
@@ -124,8 +110,9 @@ def shortages_of(predictor: Predictor) -> list[Shortage]:
     weights = scenario.exchange_cache_bytes + predictor.least_plan_bytes
     needs = {
         "encoding": fixed + activations.encoding_bytes(scenario),
+        "encoding the image": fixed + int(activations.GAPS * predictor.input_encoding.gpu_bytes),
         "denoising": fixed + weights + int(activations.GAPS * predictor.activations),
-        "decoding": fixed + int(activations.GAPS * predictor.decoding_bytes),
+        "decoding": fixed + int(activations.GAPS * predictor.decoding.gpu_bytes),
     }
     found = gpu_shortage(needs, predictor.memory_bytes)
     if cap is not None and cap < host.least_cap:
@@ -163,7 +150,8 @@ def chunkflow_run(option: Option) -> Run:
     def room(stage_bytes: int) -> int:
         return max(predictor.memory_bytes - fixed - activations.room_for(stage_bytes), 0)
 
-    encoding_bytes, wire = activations.encoding_bytes(scenario), host.encoder_wire_bytes
+    given, decoding, wire = predictor.input_encoding, predictor.decoding, host.encoder_wire_bytes
+    encoding_bytes = max(activations.encoding_bytes(scenario), given.gpu_bytes)
     idle = min(wire, max(room(encoding_bytes) - residents, 0)) * keeps_encoders(option, denoise_s)
     stock = sum(e.block_bytes for e in scenario.parts.encoders if not e.is_streamed_by_us)
     unread = max(host.encoder_disk_bytes - idle, 0)
@@ -172,11 +160,11 @@ def chunkflow_run(option: Option) -> Run:
     # Encoders' residents give way to the DiT's, and those to the VAE.
     denoising = chosen.weight_bytes - scenario.dit.fixed_bytes + predictor.activations
     staying = min(idle, max(room(predictor.activations) - denoising + predictor.activations, 0))
-    lasting = min(residents + staying, room(predictor.decoding_bytes))
+    lasting = min(residents + staying, room(decoding.gpu_bytes))
     peaks = (
         encoding_bytes + min(residents + idle, room(encoding_bytes)),
         denoising + staying,
-        predictor.decoding_bytes + lasting,
+        decoding.gpu_bytes + lasting,
     )
     # The first expert has also given way to the last.
     evicted = chosen.plan.resident_bytes * (1 - predictor.waiting_share(chosen.plan))
@@ -185,9 +173,9 @@ def chunkflow_run(option: Option) -> Run:
         "chunkflow",
         scenario,
         chosen.step,
-        encode_s,
+        encode_s + given.seconds,
         denoise_s,
-        decoding_s(scenario, predictor.spilled_share),
+        decoding.seconds,
         gpu_bytes=fixed + max(peaks),
         host_bytes=host.peak_bytes,
         shortages=shortages_of(predictor),

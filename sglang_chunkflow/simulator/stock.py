@@ -4,13 +4,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sglang_chunkflow.planning.residency import Plan, plan_share
-from sglang_chunkflow.simulator import activations
+from sglang_chunkflow.simulator import activations, vae
 from sglang_chunkflow.simulator.architecture import block_sizes
 from sglang_chunkflow.simulator.host import FREE_BYTES, SERVER_BYTES
 from sglang_chunkflow.simulator.request import (
     Run,
     Shortage,
-    decoding_s,
     encoding,
     gpu_shortage,
     host_shortage,
@@ -50,9 +49,15 @@ def _plan(scenario: Scenario, share: float) -> Plan:
     )
 
 
+def joins_branches(scenario: Scenario) -> bool:
+    """SGLang 1.0.1 runs Qwen-Image's as one batch, with a mask, where one GPU streams it."""
+    is_one_pair = scenario.job.branches > 1 and scenario.job.batch == 1
+    return is_one_pair and scenario.dit.family == "qwen-image" and scenario.split.gpus == 1
+
+
 def _batch(scenario: Scenario, *, streams: bool) -> int:
-    """The branches in one pass. SGLang 1.0.1 joins Qwen-Image's where one GPU streams it."""
-    is_joined = streams and scenario.dit.family == "qwen-image" and scenario.split.gpus == 1
+    """The branches in one pass."""
+    is_joined = streams and joins_branches(scenario)
     return scenario.rank_branches if is_joined or scenario.dit.batches_guidance else 1
 
 
@@ -76,7 +81,7 @@ def _dit_bytes(scenario: Scenario, plan: Plan) -> int:
 
 def _gpu_needs(scenario: Scenario, plan: Plan, parts_bytes: int, gaps: float) -> dict[str, int]:
     held = parts_bytes + _dit_bytes(scenario, plan)
-    streams = plan.lane_bytes > 0
+    idle, streams = held - plan.buffer_bytes, plan.lane_bytes > 0
     denoising = activations.denoising_bytes(
         scenario, _batch(scenario, streams=streams), batched=True
     )
@@ -85,9 +90,10 @@ def _gpu_needs(scenario: Scenario, plan: Plan, parts_bytes: int, gaps: float) ->
     loading = scenario.dit.block_bytes * (scenario.dit.quantization == "fp8")
     return {
         "quantising": scenario.dit.fixed_bytes + loading,
-        "encoding": held - plan.buffer_bytes + activations.encoding_bytes(scenario),
+        "encoding": idle + activations.encoding_bytes(scenario),
+        "encoding the image": idle + int(gaps * vae.input_encoding(scenario).gpu_bytes),
         "denoising": held + int(gaps * denoising),
-        "decoding": held - plan.buffer_bytes + int(gaps * activations.decoding_bytes(scenario)),
+        "decoding": idle + int(gaps * vae.decoding(scenario).gpu_bytes),
     }
 
 
@@ -107,7 +113,7 @@ def _on_host(
     dit, ranks = scenario.dit, scenario.host_ranks
     encoders = scenario.parts.weight_bytes - parts_bytes
     weights = ranks * (encoders + dit.transformers * (dit.block_bytes - plan.resident_bytes))
-    frames = scenario.hardware.replicas * activations.request_host_bytes(scenario)
+    frames = scenario.hardware.replicas * vae.decoding(scenario).host_bytes
     needs = {"the server": weights + frames}
     if plan.lane_bytes and dit.has_fp32_files:  # Residents leave only once all has been converted.
         needs["loading"] = weights = ranks * (encoders + dit.transformers * dit.block_bytes)
@@ -132,9 +138,9 @@ def _run(scenario: Scenario, share: float, memory_bytes: int, caps: Caps, *, off
         "stock" if offloads else "no offload",
         scenario,
         step,
-        encode_s,
+        encode_s + vae.input_encoding(scenario).seconds,
         scenario.job.steps * step.seconds,
-        decoding_s(scenario),
+        vae.decoding(scenario).seconds,
         gpu_bytes=max(_gpu_needs(scenario, plan, parts_bytes, 1).values()),
         host_bytes=host_bytes,
         shortages=_shortage(scenario, plan, parts_bytes, memory_bytes, caps.dit) + short_on_host,
@@ -159,6 +165,11 @@ def stock_run(
 
     share = next(filter(fits, _SHARES), 0) if share is None else share
     return _run(scenario, share, memory_bytes, caps, offloads=True)
+
+
+def rerun(run: Run, scenario: Scenario, memory_bytes: int) -> Run:
+    """Another scenario under the flags of `run`."""
+    return _run(scenario, run.resident_share, memory_bytes, _UNCAPPED, offloads=run.way == "stock")
 
 
 def least_dit_bytes(scenario: Scenario) -> int:

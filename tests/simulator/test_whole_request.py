@@ -8,12 +8,12 @@ import pytest
 from support import ROOT
 
 from sglang_chunkflow.settings import Settings
-from sglang_chunkflow.simulator import activations, stock
+from sglang_chunkflow.simulator import activations, stock, vae
 from sglang_chunkflow.simulator.advice import Question
 from sglang_chunkflow.simulator.hardware import find_card
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import Predictor
-from sglang_chunkflow.simulator.request import chunkflow_run, decoding_s, shortages_of
+from sglang_chunkflow.simulator.request import chunkflow_run, shortages_of
 from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
 from sglang_chunkflow.simulator.service import plan_service
 from sglang_chunkflow.tools.plan.models import preset
@@ -153,8 +153,8 @@ def test_what_ran_out_of_memory_is_not_said_to_fit():
 )
 def test_a_tiled_vae_is_near_the_measured_one(size, seconds, mib):
     scenario = scenario_of("hunyuan-video", Job(*size))
-    assert decoding_s(scenario) == pytest.approx(seconds, rel=0.07, abs=0.02)
-    assert activations.decoding_bytes(scenario) == pytest.approx(mib * MIB, rel=0.02)
+    assert vae.decoding(scenario).seconds == pytest.approx(seconds, rel=0.07, abs=0.02)
+    assert vae.decoding(scenario).gpu_bytes == pytest.approx(mib * MIB, rel=0.02)
 
 
 def test_a_vaes_cache_leaves_the_gpu_before_it_must_and_then_costs_ram_and_time():
@@ -164,6 +164,24 @@ def test_a_vaes_cache_leaves_the_gpu_before_it_must_and_then_costs_ram_and_time(
     assert roomy.decode_s < partly.decode_s < tight.decode_s
     assert roomy.host_bytes < partly.host_bytes < tight.host_bytes
     assert tight.host_bytes - roomy.host_bytes == pytest.approx(2.7 * GIB, rel=0.03)
+
+
+def test_wan_21_needs_more_to_encode_an_image_than_to_decode_its_clip():
+    scenario = scenario_of("wan-i2v-14b-720p", Job(1280, 720, 17))
+    (shortage,) = stock.stock_run(scenario, 16 * GIB).shortages
+    assert shortage.stage == "encoding the image"
+    roomy, tight = (run_of(scenario, gpu_memory=gib * GIB, resident=0) for gib in (40, 12))
+    assert not tight.shortages and tight.encode_s > 1.5 * roomy.encode_s
+    assert tight.host_bytes - roomy.host_bytes == pytest.approx(4.8 * GIB, rel=0.03)
+    assert run_of(scenario, gpu_memory=9 * GIB).shortages[0].stage == "encoding the image"
+
+
+def test_stock_joins_qwen_images_branches_only_for_one_image():
+    one, two = (
+        stock.stock_step(scenario_of("qwen-image", Job(512, 512, batch=batch, branches=2)))
+        for batch in (1, 2)
+    )
+    assert two.wire_bytes == 2 * one.wire_bytes
 
 
 def test_a_step_waits_for_what_the_host_has_no_room_for():

@@ -45,6 +45,7 @@ def test_every_preset_goes_by_its_id_and_runs_on_a_4090(plan):
 @pytest.mark.parametrize(
     ("name", "place"),
     [
+        ("wan-1.3b", "wan.WanT2V_1_3B_SamplingParams"),
         ("wan-5b", "wan.Wan2_2_TI2V_5B_SamplingParam"),
         ("wan-a14b", "wan.Wan2_2_T2V_A14B_SamplingParam"),
         ("wan-i2v-a14b", "wan.Wan2_2_I2V_A14B_SamplingParam"),
@@ -90,6 +91,20 @@ def test_a_vaes_cache_is_that_of_its_network_in_sglangs_precision(name, config, 
     cache = preset(name).parts.vae.cache
     assert cache.largest_frame_bytes == max(frames)
     assert cache.nbytes == pytest.approx(2 * sum(frames), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [("hunyuan-video", "hunyuan.HunyuanConfig"), ("flux-dev", "flux.FluxPipelineConfig")],
+)
+def test_encoders_pack_by_sglangs_precision(name, config, tiny_model):
+    module, _, class_name = config.partition(".")
+    configs = import_module(f"sglang.multimodal_gen.configs.pipeline_configs.{module}")
+    precisions = getattr(configs, class_name)().text_encoder_precisions
+    for model in (preset(name), load_model(str(tiny_model(name.partition("-")[0])))):
+        for encoder, precision in zip(model.parts.encoders, precisions, strict=True):
+            (layer,) = encoder.blocks(packed=True)[0]
+            assert round(layer.wire / layer.raw, 1) == {"bf16": 0.7, "fp16": 0.9}[precision]
 
 
 @pytest.mark.parametrize("name", ["wan-i2v-14b", "flux-dev", "qwen-image-edit-20b"])

@@ -122,3 +122,19 @@ def test_weights_are_capped_where_the_vae_needs_the_hosts_memory(verdict):
 )
 def test_bad_memory_is_refused(flags, message, refusal):
     assert message in refusal(f"wan-14b --gpu=l4 {flags}")
+
+
+@pytest.mark.parametrize(
+    ("line", "words", "is_given"),
+    [
+        ("wan-14b --gpu 4090 --size 1280x720x17", "On SGLang 0.5.23", True),
+        ("wan-14b --gpu h100-sxm --size 1280x720x17", "On SGLang 0.5.23", False),
+        ("qwen-image --gpu 3090 --size 1328x1328", "attention mask", True),
+        ("qwen-image --gpu 3090 --size 1328x1328 --guidance off", "attention mask", False),
+        ("qwen-image --gpu h200 --size 1328x1328", "attention mask", False),
+    ],
+)
+def test_a_command_without_chunkflow_says_where_it_may_not_do(plan, line, words, is_given):
+    answer = plan(line)
+    assert answer["verdict"]["way"] in ("stock", "no offload")
+    assert any(words in warning for warning in answer["warnings"]) == is_given

@@ -1,12 +1,16 @@
 """What to know before trusting an answer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from sglang_chunkflow.simulator import stock
 from sglang_chunkflow.simulator.advice import Advice
 from sglang_chunkflow.simulator.architecture import Dit
 from sglang_chunkflow.simulator.host import FREE_BYTES
 from sglang_chunkflow.simulator.options import Option, is_as_fast_on_half, loses_with_exchanges
+from sglang_chunkflow.simulator.request import Run
 from sglang_chunkflow.simulator.scenario import Job
+from sglang_chunkflow.tools.plan.components import EXACT_WAN_VAE, WAN_VAE
 from sglang_chunkflow.units import GIB, format_size
 
 _UNTIMED = ("flux2", "ltx-2")
@@ -31,9 +35,27 @@ def _of_memory(best: Option) -> Iterator[str]:
         yield "There is no room to unpack in, so weights stay raw."
 
 
+def _without_chunkflow(run: Run | None, memory_bytes: int) -> Iterator[str]:
+    if run is None or run.way == "chunkflow":
+        return
+    scenario = run.scenario
+    if scenario.parts.vae == WAN_VAE:
+        exact = replace(scenario, parts=replace(scenario.parts, vae=EXACT_WAN_VAE))
+        if stock.rerun(run, exact, memory_bytes).shortages:
+            yield (
+                "On SGLang 0.5.23, or with `quality` set to `exact`, Wan's VAE takes more memory "
+                "than this command leaves it. Serve with --chunkflow there."
+            )
+    if run.resident_share < 1 and stock.joins_branches(scenario):
+        yield (
+            "Stock's batch of both branches needs an attention mask, which is not simulated. With "
+            "torch_sdpa it doubled a step at 2048x2048, so compare them with `chunkflow ab`."
+        )
+
+
 def _of_the_model(dit: Dit) -> Iterator[str]:
     if dit.family in _UNTIMED:
-        yield "Nothing of this model has been timed. Its activations and its VAE's are assumed."
+        yield "Nothing of this model has been timed. Its activations are assumed."
     if dit.quantization:
         yield "FP8's multiplies are simulated at BF16's rate. Cards that have FP8 may be faster."
     if dit.input_tokens:
@@ -92,6 +114,7 @@ def cautions(advice: Advice) -> list[str]:
     return [
         # Where ChunkFlow does not fit, the verdict says why.
         *(() if advice.verdict.chunkflow.shortages else _of_memory(best)),
+        *_without_chunkflow(advice.verdict.best, best.predictor.memory_bytes),
         *_of_the_model(best.scenario.dit),
         *_of_the_request(best, advice.asked),
         *_of_many_gpus(best),

@@ -138,7 +138,7 @@ def _guessed_job(dit: Dit) -> Job:
     return replace(job, branches=1 + dit.is_guided)
 
 
-def _encoders(folder: Path, config: Config) -> Iterator[Encoder]:
+def _encoders(folder: Path, config: Config, dit: Dit) -> Iterator[Encoder]:
     """One for each list of layers, such as a language model's and a vision tower's."""
     kind = str(config.get("model_type"))
     lists, outer_values = layout_of(read_shapes(folder, config))
@@ -151,6 +151,7 @@ def _encoders(folder: Path, config: Config) -> Iterator[Encoder]:
             _STREAMED.get(kind, _USUAL_TOKENS),
             is_outer_on_host=kind == "umt5",
             is_streamed_by_us=kind in _STREAMED and bool(lists),
+            is_fp16=dit.family == "hunyuan",
         )
         outer_values = 0
 
@@ -161,7 +162,7 @@ def _sized_parts(folders: list[Path], dit: Dit, usual: Parts | None) -> Parts:
     for folder in folders:
         with reading(folder / CONFIG_FILE) as config:
             if "encoder" in folder.name:
-                encoders += _encoders(folder, config)
+                encoders += _encoders(folder, config, dit)
             elif folder.name != "vae":
                 other_bytes += VALUE_BYTES * values_of(read_shapes(folder, config))
             elif usual is None:

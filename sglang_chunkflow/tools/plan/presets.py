@@ -77,6 +77,7 @@ PRESETS = {
     "wan-i2v-a14b": _wan("Wan2.2-I2V-A14B", _WAN_I2V, _A14B, "wan2.2-i2v-14b", experts=2),
     "wan-i2v-14b": _wan("Wan2.1-I2V-14B-480P", _WAN_CLIP, _480P),
     "wan-i2v-14b-720p": _wan("Wan2.1-I2V-14B-720P", _WAN_CLIP, _720P),
+    "wan-1.3b": _wan("Wan2.1-T2V-1.3B", _config(12, 30, ffn_dim=8960), _480P, "wan2.1-1.3b"),
     "flux-dev": Preset(
         "black-forest-labs/FLUX.1-dev",
         configs.FLUX,
