@@ -16,6 +16,8 @@ VALUE_BYTES = 2
 # Measured on Gaussian weights. Trained ones are within 0.006 of it.
 PACKED_SHARE = 0.701
 _PACKED_FP8_SHARE = 0.88
+# Measured on trained weights.
+PACKED_FP16_SHARE = 0.89
 # The server slices these, loads them block by block, and runs their requests together.
 _FULLY_SUPPORTED = ("wan", "flux", "hunyuan", "qwen-image")
 

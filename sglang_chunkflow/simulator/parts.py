@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sglang_chunkflow.planning.residency import BlockSizes, BundleSize
-from sglang_chunkflow.simulator.architecture import PACKED_SHARE, VALUE_BYTES
-
-# Measured on trained weights.
-_PACKED_FP16_SHARE = 0.89
+from sglang_chunkflow.simulator.architecture import PACKED_FP16_SHARE, PACKED_SHARE, VALUE_BYTES
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Encoder:
         return VALUE_BYTES * self.outer_values
 
     def blocks(self, *, packed: bool) -> BlockSizes:
-        share = _PACKED_FP16_SHARE if self.is_fp16 else PACKED_SHARE
+        share = PACKED_FP16_SHARE if self.is_fp16 else PACKED_SHARE
         wire = round(self.layer_bytes * (share if packed else 1))
         return ((BundleSize(self.layer_bytes, wire),),) * self.layers
 

@@ -11,6 +11,7 @@ from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import Predictor
 from sglang_chunkflow.simulator.scenario import Scenario
 from sglang_chunkflow.simulator.step import Step
+from sglang_chunkflow.simulator.vae import VaePass
 
 Way = Literal["no offload", "stock", "chunkflow"]
 
@@ -76,7 +77,9 @@ class Run:
         return max(stages, key=stages.__getitem__)
 
 
-def encoding(scenario: Scenario, link_bytes: float, disk_bytes: float = 0) -> tuple[float, str]:
+def encoding(
+    scenario: Scenario, image: VaePass, link_bytes: float, disk_bytes: float = 0
+) -> tuple[float, str]:
     """Its seconds and its limit. SGLang has cached the negative prompt, so each runs once."""
     rates, encoders = scenario.hardware, scenario.parts.encoders
     flops = sum(2 * e.layers * e.layer_values * e.tokens for e in encoders)
@@ -87,7 +90,7 @@ def encoding(scenario: Scenario, link_bytes: float, disk_bytes: float = 0) -> tu
         "disk": disk_bytes / rates.replica_disk_bytes_per_s,
     }
     limit = max(times, key=times.__getitem__)
-    return times[limit], limit
+    return times[limit] + image.seconds, limit
 
 
 def gpu_shortage(needs: dict[str, int], available_bytes: int) -> list[Shortage]:
@@ -150,12 +153,12 @@ def chunkflow_run(option: Option) -> Run:
     def room(stage_bytes: int) -> int:
         return max(predictor.memory_bytes - fixed - activations.room_for(stage_bytes), 0)
 
-    given, decoding, wire = predictor.input_encoding, predictor.decoding, host.encoder_wire_bytes
-    encoding_bytes = max(activations.encoding_bytes(scenario), given.gpu_bytes)
+    image, decoding, wire = predictor.input_encoding, predictor.decoding, host.encoder_wire_bytes
+    encoding_bytes = max(activations.encoding_bytes(scenario), image.gpu_bytes)
     idle = min(wire, max(room(encoding_bytes) - residents, 0)) * keeps_encoders(option, denoise_s)
     stock = sum(e.block_bytes for e in scenario.parts.encoders if not e.is_streamed_by_us)
     unread = max(host.encoder_disk_bytes - idle, 0)
-    encode_s, encode_limit = encoding(scenario, wire - idle + stock, unread)
+    encode_s, encode_limit = encoding(scenario, image, wire - idle + stock, unread)
 
     # Encoders' residents give way to the DiT's, and those to the VAE.
     denoising = chosen.weight_bytes - scenario.dit.fixed_bytes + predictor.activations
@@ -173,7 +176,7 @@ def chunkflow_run(option: Option) -> Run:
         "chunkflow",
         scenario,
         chosen.step,
-        encode_s + given.seconds,
+        encode_s,
         denoise_s,
         decoding.seconds,
         gpu_bytes=fixed + max(peaks),

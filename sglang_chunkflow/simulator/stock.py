@@ -133,12 +133,13 @@ def _run(scenario: Scenario, share: float, memory_bytes: int, caps: Caps, *, off
         step = without_offload(scenario)
     parts_bytes = parts.gpu_bytes if offloads else parts.weight_bytes
     host_bytes, short_on_host = _on_host(scenario, plan, parts_bytes, caps.host)
-    encode_s, limit = encoding(scenario, offloads * sum(e.block_bytes for e in parts.encoders))
+    link_bytes = offloads * sum(e.block_bytes for e in parts.encoders)
+    encode_s, limit = encoding(scenario, vae.input_encoding(scenario), link_bytes)
     return Run(
         "stock" if offloads else "no offload",
         scenario,
         step,
-        encode_s + vae.input_encoding(scenario).seconds,
+        encode_s,
         scenario.job.steps * step.seconds,
         vae.decoding(scenario).seconds,
         gpu_bytes=max(_gpu_needs(scenario, plan, parts_bytes, 1).values()),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from support import ROOT
+from support.scenarios import H100, scenario_of
 
 from sglang_chunkflow.settings import Settings
 from sglang_chunkflow.simulator import activations, stock, vae
@@ -14,19 +15,13 @@ from sglang_chunkflow.simulator.hardware import find_card
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.prediction import Predictor
 from sglang_chunkflow.simulator.request import chunkflow_run, shortages_of
-from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
+from sglang_chunkflow.simulator.scenario import Job
 from sglang_chunkflow.simulator.service import plan_service
 from sglang_chunkflow.tools.plan.models import preset
 from sglang_chunkflow.units import GIB, MIB
 
-H100 = find_card("h100-sxm")
 CLIP, HD_CLIP = Job(832, 480, 81, steps=4), Job(1280, 720, 81, steps=4)
 IMAGE, SMALL_IMAGE = Job(1024, 1024, steps=4), Job(768, 768, steps=4)
-
-
-def scenario_of(name, job, hardware=H100, **changes):
-    model = preset(name)
-    return Scenario(replace(model.dit, **changes), job, hardware, Split(), parts=model.parts)
 
 
 def run_of(scenario, **settings):

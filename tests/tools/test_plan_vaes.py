@@ -9,12 +9,12 @@ from sglang.multimodal_gen.configs.models.vaes.ltx_video import LTXVideoVAEConfi
 from sglang.multimodal_gen.configs.pipeline_configs import wan
 from sglang.multimodal_gen.runtime.models.vaes.ltx_2_vae import AutoencoderKLLTX2Video
 from sglang.multimodal_gen.runtime.models.vaes.wanvae import AutoencoderKLWan
+from support.scenarios import scenario_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sglang_chunkflow.simulator import vae
-from sglang_chunkflow.simulator.hardware import find_card
-from sglang_chunkflow.simulator.scenario import Job, Scenario, Split
+from sglang_chunkflow.simulator.scenario import Job
 from sglang_chunkflow.tools.plan.models import preset
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -52,11 +52,6 @@ def counted(make, method, shape, dtype=torch.bfloat16):
     with torch.no_grad(), PeakBytes() as count:
         getattr(network, method)(torch.empty(shape, dtype=dtype, device="meta"))
     return count.peak
-
-
-def scenario_of(name, job):
-    model = preset(name)
-    return Scenario(model.dit, job, find_card("h100-sxm"), Split(), parts=model.parts)
 
 
 def test_counting_gives_the_peak_of_a_vae_that_was_measured():
@@ -99,9 +94,8 @@ def test_ltx2_decodes_in_tiles():
 
     peak = counted(make, "decode", (1, 128, 16, 16, 24))
     ours = vae.decoding(scenario_of("ltx-2", Job(768, 512, 121)))
-    assert (
-        peak < ours.gpu_bytes < 2 * peak
-    )  # With room for cuDNN's workspace, as in HunyuanVideo's.
+    # With room for cuDNN's workspace, as in HunyuanVideo's.
+    assert peak < ours.gpu_bytes < 2 * peak
 
 
 @pytest.mark.parametrize("name", ["wan-14b", "wan-5b", "qwen-image", "flux-dev"])

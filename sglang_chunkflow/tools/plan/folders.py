@@ -138,7 +138,7 @@ def _guessed_job(dit: Dit) -> Job:
     return replace(job, branches=1 + dit.is_guided)
 
 
-def _encoders(folder: Path, config: Config, dit: Dit) -> Iterator[Encoder]:
+def _encoders(folder: Path, config: Config, *, is_fp16: bool) -> Iterator[Encoder]:
     """One for each list of layers, such as a language model's and a vision tower's."""
     kind = str(config.get("model_type"))
     lists, outer_values = layout_of(read_shapes(folder, config))
@@ -151,7 +151,7 @@ def _encoders(folder: Path, config: Config, dit: Dit) -> Iterator[Encoder]:
             _STREAMED.get(kind, _USUAL_TOKENS),
             is_outer_on_host=kind == "umt5",
             is_streamed_by_us=kind in _STREAMED and bool(lists),
-            is_fp16=dit.family == "hunyuan",
+            is_fp16=is_fp16,
         )
         outer_values = 0
 
@@ -159,10 +159,12 @@ def _encoders(folder: Path, config: Config, dit: Dit) -> Iterator[Encoder]:
 def _sized_parts(folders: list[Path], dit: Dit, usual: Parts | None) -> Parts:
     encoders: list[Encoder] = []
     vae, other_bytes = usual.vae if usual else components.FLUX_VAE, 0
+    # SGLang sets the precision by the family, whatever the files hold.
+    is_fp16 = usual is not None and usual.encoders[0].is_fp16
     for folder in folders:
         with reading(folder / CONFIG_FILE) as config:
             if "encoder" in folder.name:
-                encoders += _encoders(folder, config, dit)
+                encoders += _encoders(folder, config, is_fp16=is_fp16)
             elif folder.name != "vae":
                 other_bytes += VALUE_BYTES * values_of(read_shapes(folder, config))
             elif usual is None:
