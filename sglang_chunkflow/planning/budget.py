@@ -3,7 +3,7 @@
 `docs/flags.md` states them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sglang_chunkflow.errors import ChunkFlowError
 from sglang_chunkflow.planning.residency import (
@@ -32,8 +32,10 @@ UNSEEN_MARGIN = 2
 FAILURE_MARGIN, _MAX_DOUBLINGS = 2, 10
 # Encoders keep residents if fetching them would take this share of a request's denoising.
 ENCODER_WORTH = 0.02
-# What a causal VAE's chunk of four frames needs beside its cache, in frames of the largest entry.
+# What a causal VAE's chunk of four frames needs beside its cache, in frames of its largest level.
 VAE_WORKING_FRAMES = 32
+# Of those, one convolution's padded input. In Wan2.2 it is twice as wide as the rest of its level.
+_VAE_INPUT_FRAMES = 6
 # Near its limit, the allocator keeps waiting for the device to give memory back.
 VAE_WORKING_MARGIN = 1.5
 
@@ -75,9 +77,11 @@ def scaled_bytes(measured: Mapping[Size, int], size: Size) -> int | None:
     return None if nearest is None else int(ratios[nearest] * measured[nearest])
 
 
-def vae_cache_room(free_bytes: int, largest_frame_bytes: int) -> float:
-    """What a causal VAE's cache may take of the device. The rest of it goes to the host."""
-    return free_bytes - VAE_WORKING_MARGIN * VAE_WORKING_FRAMES * largest_frame_bytes
+def vae_cache_room(free_bytes: int, frame_bytes: Iterable[int]) -> float:
+    """What a causal VAE's cache may take of the device, given one frame of each entry."""
+    largest, second, *_ = sorted([*frame_bytes, 0], reverse=True)
+    working = _VAE_INPUT_FRAMES * largest + (VAE_WORKING_FRAMES - _VAE_INPUT_FRAMES) * second
+    return free_bytes - VAE_WORKING_MARGIN * working
 
 
 def may_fill_memory(settings: Settings) -> bool:

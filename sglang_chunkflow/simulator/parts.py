@@ -58,9 +58,9 @@ class VaeCache(NamedTuple):
     """A causal VAE's cache, which ChunkFlow can move off the GPU. In bytes a pixel of a frame."""
 
     nbytes: int
-    # One frame of its largest entry.
-    largest_frame_bytes: int
-    # What the VAE takes without it.
+    # One frame of each of its two largest entries.
+    frame_bytes: tuple[int, int]
+    # What the VAE takes with it on the host, counting the entries on their way.
     working_bytes: int
 
 

@@ -16,7 +16,7 @@ from sglang_chunkflow.simulator.vae import VaePass
 Way = Literal["no offload", "stock", "chunkflow"]
 
 # All fitted on an H100 and an H200. For the reply and the file, and for each of its pixels.
-_IMAGE_S, _VIDEO_S = (0.03, 40e-9), (0.15, 15e-9)
+_IMAGE_S, _VIDEO_S = (0.03, 40e-9), (0.06, 6e-9)
 # Of a Wan block's.
 _ENCODER_LAUNCHES = 0.25
 

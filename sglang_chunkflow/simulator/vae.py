@@ -10,7 +10,7 @@ from sglang_chunkflow.simulator.parts import Vae
 from sglang_chunkflow.simulator.scenario import Job, Scenario
 
 # Fitted on an H100 and an H200. Of the GEMM rate, and what a cache on the host adds.
-_GEMM_SHARE, _SPILLING = 0.5, 0.8
+_GEMM_SHARE, _SPILLING = 0.5, 0.6
 # A clip's last form, in BF16 and as floats. An input's first, in FP32, is as large.
 _CLIP_PIXEL_BYTES = 24
 _HOST_PIXEL_BYTES = 6
@@ -70,7 +70,7 @@ class VaePass:
             return self
         if slicing or job.frames == 1 or GAPS * self.gpu_bytes > free_bytes:
             return replace(self, spilled=1)
-        room = budget.vae_cache_room(free_bytes, cache.largest_frame_bytes * job.frame_pixels)
+        room = budget.vae_cache_room(free_bytes, (n * job.frame_pixels for n in cache.frame_bytes))
         return replace(self, spilled=min(max(1 - room / (cache.nbytes * job.frame_pixels), 0), 1))
 
 

@@ -74,7 +74,7 @@ class CausalCache(list[Any]):
         if index in self._buffers:
             self._store(index)
         kept = sorted(sizes.keys() - self._buffers.keys(), key=sizes.__getitem__)
-        room = vae_cache_room(self._room, max(sizes.values()))
+        room = vae_cache_room(self._room, sizes.values())
         while kept and _FRAMES_AN_ENTRY * sum(sizes[i] for i in kept) > room:
             self._store(kept.pop())
 

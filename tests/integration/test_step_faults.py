@@ -1,17 +1,25 @@
 """A request that fails in mid-step, with the gate shut and copies under way behind it."""
 
+import gc
+
 import pytest
 import torch
 from support import toy
 from support.workers import each_setting
 
+from sglang_chunkflow.device.cuda import CudaDevice
 from sglang_chunkflow.integration import collectives
 from sglang_chunkflow.store.binding import is_placeholder
 
 
 @each_setting
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError, KeyboardInterrupt])
-def test_the_gate_opens_copies_drain_and_the_next_request_is_right(worker, settings, error):
+def test_the_gate_opens_copies_drain_and_the_next_request_is_right(
+    worker, settings, error, monkeypatch
+):
+    # The watchdog must not count a pause that a busy GPU slowed, or in which garbage was unpinned.
+    monkeypatch.setattr(CudaDevice, "gate_patience_s", 10)
+    gc.collect()
     rank = worker(yielding=True, chunk_size=4096, **settings)
     (model, reference), streamer, left = rank.pair(), rank.streamer, []
 

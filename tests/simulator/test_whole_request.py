@@ -152,10 +152,11 @@ def test_a_tiled_vae_is_near_the_measured_one(size, seconds, mib):
     assert vae.decoding(scenario).gpu_bytes == pytest.approx(mib * MIB, rel=0.02)
 
 
-def test_a_vaes_cache_leaves_the_gpu_before_it_must_and_then_costs_ram_and_time():
+def test_a_vaes_cache_leaves_the_gpu_only_where_stock_would_not_fit_and_costs_ram_and_time():
     scenario = scenario_of("wan-5b", Job(832, 480, 17))
-    roomy, partly, tight = (run_of(scenario, gpu_memory=gib * GIB) for gib in (15, 13, 11))
-    assert not stock.stock_run(scenario, 11 * GIB).shortages
+    roomy, partly, tight = (run_of(scenario, gpu_memory=gib * GIB) for gib in (11, 10, 8))
+    assert roomy.decode_s == stock.stock_run(scenario, 11 * GIB).decode_s
+    assert stock.stock_run(scenario, 10 * GIB).shortages and not tight.shortages
     assert roomy.decode_s < partly.decode_s < tight.decode_s
     assert roomy.host_bytes < partly.host_bytes < tight.host_bytes
     assert tight.host_bytes - roomy.host_bytes == pytest.approx(2.7 * GIB, rel=0.03)
@@ -166,7 +167,7 @@ def test_wan_21_needs_more_to_encode_an_image_than_to_decode_its_clip():
     (shortage,) = stock.stock_run(scenario, 16 * GIB).shortages
     assert shortage.stage == "encoding the image"
     roomy, tight = (run_of(scenario, gpu_memory=gib * GIB, resident=0) for gib in (40, 12))
-    assert not tight.shortages and tight.encode_s > 1.5 * roomy.encode_s
+    assert not tight.shortages and tight.encode_s > 1.4 * roomy.encode_s
     assert tight.host_bytes - roomy.host_bytes == pytest.approx(4.8 * GIB, rel=0.03)
     assert run_of(scenario, gpu_memory=9 * GIB).shortages[0].stage == "encoding the image"
 

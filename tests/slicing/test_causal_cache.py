@@ -51,6 +51,20 @@ def test_entries_beyond_the_room_wait_on_the_host(make_device, channels_kept, on
     assert list(cache) == 5 * [None]
 
 
+def test_one_wide_entry_does_not_set_the_room_for_all(make_device):
+    """Wan 5B's decoder has one, and was measured to work in 23 of its frames."""
+    device, wide = make_device(), torch.empty(1, 8, 2, 4, 4)
+    entries = [wide[:, :4].clone(), wide, wide[:, :4].clone()]
+    streams, spilled = CopyStreams(device.new_stream(), device.new_stream()), []
+    for frames in (24, 32):
+        room = sum(each.nbytes for each in entries) + frames * wide.nbytes // 2
+        with closing(CausalCache(len(entries), device, streams, room)) as cache:
+            for index, each in enumerate(entries):
+                cache[index] = each.to(device.torch_device)
+            spilled.append(cache.uses_host)
+    assert spilled == [True, False]
+
+
 def test_entries_stay_where_the_host_has_no_room(make_device, monkeypatch):
     device = make_device()
     monkeypatch.setattr(host_memory, "available_bytes", lambda: 1 << 29)

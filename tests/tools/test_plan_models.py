@@ -89,7 +89,7 @@ def test_a_vaes_cache_is_that_of_its_network_in_sglangs_precision(name, config, 
     pixels = (4 * vae.config.scale_factor_spatial) ** 2
     frames = [value_bytes * e[0, :, 0].numel() / pixels for e in entries if e is not None]
     cache = preset(name).parts.vae.cache
-    assert cache.largest_frame_bytes == max(frames)
+    assert list(cache.frame_bytes) == sorted(frames, reverse=True)[:2]
     assert cache.nbytes == pytest.approx(2 * sum(frames), rel=0.01)
 
 

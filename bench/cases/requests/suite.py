@@ -53,9 +53,10 @@ GROUPS = {
         Group(
             "wan-5b",
             5,
-            [Shape(800, 480, 21), Shape(640, 384, 29), Shape(832, 448, 37)],
+            [Shape(768, 512, 25), Shape(704, 416, 33), Shape(896, 512, 17)],
             [*_both(15), Machine("chunkflow", 11, 7)],
         ),
+        Group("wan-i2v-14b", 3, [Shape(832, 480, 17), Shape(768, 512, 25)], _both(9)),
         Group(
             "flux-dev",
             5,

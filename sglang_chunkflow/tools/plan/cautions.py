@@ -55,7 +55,8 @@ def _without_chunkflow(run: Run | None, memory_bytes: int) -> Iterator[str]:
 
 def _of_the_model(dit: Dit) -> Iterator[str]:
     if dit.family in _UNTIMED:
-        yield "Nothing of this model has been timed. Its activations are assumed."
+        vae = " and its VAE's memory" * (dit.family == "ltx-2")
+        yield f"Nothing of this model has been timed. Its activations{vae} are assumed."
     if dit.quantization:
         yield "FP8's multiplies are simulated at BF16's rate. Cards that have FP8 may be faster."
     if dit.input_tokens:

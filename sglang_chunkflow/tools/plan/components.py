@@ -18,19 +18,21 @@ GEMMA = Encoder(48, 224_148_992, 1_006_882_560, 1024, is_streamed_by_us=False)
 # Its text connectors, audio VAE and vocoder.
 _LTX2_OTHER_VALUES = 1_431_475_200 + 53_248_146 + 55_592_802
 
-# SGLang holds Wan's weights in FP32. It decodes in BF16, but Wan2.2 in FP32, at half the rate.
-WAN_VAE = Vae(4 * 126_892_531, 9.3e6, 11_500, 12, cache=VaeCache(4_730, 192, 32 * 192))
+# SGLang holds Wan's weights in FP32. It decodes in BF16, but Wan2.2 in FP32, which is slower.
+WAN_VAE = Vae(4 * 126_892_531, 9.3e6, 11_500, 12, cache=VaeCache(4_730, (192, 192), 32 * 192))
 # On SGLang 0.5.23, or with `quality` set to `exact`.
 EXACT_WAN_VAE = replace(WAN_VAE, frame_pixel_bytes=17_200)
-A14B_VAE = Vae(WAN_VAE.weight_bytes, 2 * 9.3e6, 20_200, 12, cache=VaeCache(9_460, 384, 10_740))
-WAN22_VAE = Vae(4 * 704_688_668, 20e6, 17_200, 12, cache=VaeCache(7_140, 512, 10_060))
+A14B_VAE = Vae(
+    WAN_VAE.weight_bytes, 2 * 9.3e6, 20_200, 12, cache=VaeCache(9_460, (384, 384), 12_300)
+)
+WAN22_VAE = Vae(4 * 704_688_668, 1.7 * 20e6, 17_200, 12, cache=VaeCache(7_140, (512, 256), 11_800))
 # Wan's, for one frame where that works on four.
 QWEN_VAE = Vae(
     2 * 126_892_531,
     11.1e6,
     EXACT_WAN_VAE.frame_pixel_bytes // 4,
     12,
-    cache=VaeCache(4_730, 192, 8 * 192),
+    cache=VaeCache(4_730, (192, 192), 8 * 192),
 )
 FLUX_VAE = Vae(2 * 83_819_683, 10e6, 1_600, 12)
 # Only its decoder is loaded, whose FLOPs take 2.3 times as long as the others'.
@@ -40,7 +42,7 @@ HUNYUAN_VAE = Vae(
 # As HunyuanVideo's, for half as many channels and one value of its last level to 16 pixels.
 LTX2_VAE = Vae(2 * 1_222_479_601, 1.3e6, 0, 12, 4_320 // 32, sides=Tiling(512, 448))
 # Every Wan encodes in FP32, so it may take more to encode an image than to decode the clip.
-_WAN_INPUT_VAE = Vae(0, 2 * 5.5e6, 14_900, 12, cache=VaeCache(5_690, 384, 9_210))
+_WAN_INPUT_VAE = Vae(0, 2 * 5.5e6, 14_900, 12, cache=VaeCache(5_690, (384, 384), 10_750))
 # The decoder's figures, scaled by the two networks' counts.
 _QWEN_INPUT_VAE = Vae(0, 6.9e6, 2_400, cache=QWEN_VAE.cache)
 
