@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import time
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -92,7 +93,7 @@ class Client:
     def generate(self, request: Request, **fields: object) -> bytes:
         """The image or video file. `fields` are further ones for the request's body.
 
-        A model that needs an input image gets a gradient.
+        A model that needs an input image gets a gradient, in a colour that the prompt sets.
         """
         logged = self._log.stat().st_size
         try:
@@ -113,7 +114,7 @@ class Client:
             "seed": request.seed,
             **fields,
         }
-        image = _gradient(shape) if self._model["task_type"] in ("I2V", "I2I") else None
+        image = _gradient(request) if self._model["task_type"] in ("I2V", "I2I") else None
         if not self.makes_images:
             if image:
                 body["reference_url"] = f"data:image/png;base64,{base64.b64encode(image).decode()}"
@@ -148,9 +149,12 @@ class Client:
         return response
 
 
-def _gradient(shape: Shape) -> bytes:
-    from PIL import Image
+def _gradient(request: Request) -> bytes:
+    """SGLang 1.0.1 does not encode an image twice, so a new prompt must bring a new one."""
+    from PIL import Image, ImageOps
 
-    image, file = Image.radial_gradient("L").resize((shape.width, shape.height)), io.BytesIO()
-    image.convert("RGB").save(file, "png")
+    shape, file = request.shape, io.BytesIO()
+    colour = f"#{zlib.crc32(request.prompt.encode()) & 0xFFFFFF:06x}"
+    image = Image.radial_gradient("L").resize((shape.width, shape.height))
+    ImageOps.colorize(image, colour, "white").save(file, "png")
     return file.getvalue()
