@@ -61,6 +61,8 @@ class Dit:
     # Wan's image-to-video models, and what their blocks attend to beside the text.
     takes_images: bool = False
     image_tokens: int = 0
+    # SGLang scales their frames down to this.
+    max_frame_pixels: int = 1280 * 720
     # Of an image to edit, which go through the blocks with the noise.
     input_tokens: int = 0
     # Blocks of the first kind that run over all tokens, and never stream.

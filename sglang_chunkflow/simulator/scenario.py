@@ -49,7 +49,11 @@ class Job:
 
 
 def as_served(dit: Dit, job: Job, gpus: int) -> Job:
-    """With the frames that SGLang would really make."""
+    """With the size and frames that SGLang would really make."""
+    if dit.takes_images and (scale := dit.max_frame_pixels / (job.width * job.height)) < 1:
+        sides = (round(side * math.sqrt(scale)) // dit.side for side in (job.width, job.height))
+        width, height = (side * dit.side for side in sides)
+        job = replace(job, width=width, height=height)
     latent_frames = dit.latent_frames(job.frames)
     if dit.family == "hunyuan":  # Its GPUs take whole latent frames.
         latent_frames = math.ceil(latent_frames / gpus) * gpus

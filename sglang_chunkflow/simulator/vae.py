@@ -6,11 +6,16 @@ from typing import Self
 
 from sglang_chunkflow.planning import budget
 from sglang_chunkflow.simulator.activations import GAPS
+from sglang_chunkflow.simulator.hardware import Hardware
 from sglang_chunkflow.simulator.parts import Vae
 from sglang_chunkflow.simulator.scenario import Job, Scenario
 
-# Fitted on an H100 and an H200. Of the GEMM rate, and what a cache on the host adds.
-_GEMM_SHARE, _SPILLING = 0.5, 0.6
+# Fitted on an H100 and an H200.
+_GEMM_SHARE = 0.5
+# A cache on the host is pinned and freed in each pass. Fitted on H100 hosts.
+_PIN_BYTES_PER_S = 4.5e9
+# Frames that a VAE with a cache takes at once, after the first.
+_CHUNK_FRAMES = 4
 # A clip's last form, in BF16 and as floats. An input's first, in FP32, is as large.
 _CLIP_PIXEL_BYTES = 24
 _HOST_PIXEL_BYTES = 6
@@ -24,23 +29,29 @@ class VaePass:
 
     vae: Vae
     job: Job
-    gemm_flops_per_s: float
+    hardware: Hardware
     is_input: bool = False
     # How much of its cache ChunkFlow keeps off the GPU.
     spilled: float = 0
 
     @property
-    def _host_share(self) -> float:
+    def _host_cache_bytes(self) -> int:
         """An image's cache is dropped, and not moved."""
-        return self.spilled * (self.job.frames > 1)
+        cache, job = self.vae.cache, self.job
+        return (
+            int(self.spilled * cache.nbytes * job.frame_pixels) if cache and job.frames > 1 else 0
+        )
 
     @property
     def seconds(self) -> float:
-        """Where tiles overlap, pixels are worked on more than once."""
+        """Where tiles overlap, pixels are worked on more than once. Copies run beside that."""
         vae, job = self.vae, self.job
         axes = (*map(vae.sides.pieces, (job.width, job.height)), vae.frames.pieces(job.frames))
         flops = vae.flops_per_pixel * job.batch * math.prod(map(sum, axes))
-        return flops / (_GEMM_SHARE * self.gemm_flops_per_s) * (1 + _SPILLING * self._host_share)
+        compute_s = flops / (_GEMM_SHARE * self.hardware.gemm_flops_per_s)
+        chunks, moved = math.ceil(job.frames / _CHUNK_FRAMES), self._host_cache_bytes
+        copy_s = chunks * moved / self.hardware.link_bytes_per_s
+        return max(compute_s, copy_s) + moved / _PIN_BYTES_PER_S
 
     @property
     def gpu_bytes(self) -> int:
@@ -59,9 +70,7 @@ class VaePass:
     @property
     def host_bytes(self) -> int:
         """A result's frames in BF16, and any cache that has left the GPU."""
-        cache_bytes = self.vae.cache.nbytes * self.job.frame_pixels if self.vae.cache else 0
-        frames = _HOST_PIXEL_BYTES * self.job.pixels * (not self.is_input)
-        return frames + int(self._host_share * cache_bytes)
+        return _HOST_PIXEL_BYTES * self.job.pixels * (not self.is_input) + self._host_cache_bytes
 
     def within(self, free_bytes: int, slicing: bool | None) -> Self:
         """As ChunkFlow would run it in that much GPU memory."""
@@ -75,7 +84,7 @@ class VaePass:
 
 
 def decoding(scenario: Scenario) -> VaePass:
-    return VaePass(scenario.parts.vae, scenario.job, scenario.hardware.gemm_flops_per_s)
+    return VaePass(scenario.parts.vae, scenario.job, scenario.hardware)
 
 
 def input_encoding(scenario: Scenario) -> VaePass:
@@ -83,4 +92,4 @@ def input_encoding(scenario: Scenario) -> VaePass:
     vae = scenario.parts.input_vae
     job = replace(scenario.job, batch=1) if scenario.dit.takes_images else _EDITED
     job = job if vae else replace(job, batch=0)
-    return VaePass(vae or Vae(), job, scenario.hardware.gemm_flops_per_s, is_input=True)
+    return VaePass(vae or Vae(), job, scenario.hardware, is_input=True)

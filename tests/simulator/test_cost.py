@@ -88,7 +88,7 @@ def test_bundles_are_those_of_the_built_in_models(name):
     assert_same_sizes(dit, network)
     if not MODELS[name].is_tiny:
         ours = load_model(name).dit
-        own = {"text_tokens": dit.text_tokens, "is_guided": dit.is_guided}
+        own = {key: getattr(dit, key) for key in ("text_tokens", "is_guided", "max_frame_pixels")}
         assert replace(ours, transformers=1, input_tokens=0, **own) == dit
 
 

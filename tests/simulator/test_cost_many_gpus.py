@@ -199,6 +199,29 @@ def test_every_count_has_a_split_that_sglang_accepts(dit):
             assert split.gather or split.ulysses * split.ring == split.sequence
 
 
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("wan-i2v-14b", "WanI2V480PConfig"),
+        ("wan-i2v-14b-720p", "WanI2V720PConfig"),
+        ("wan-i2v-a14b", "Wan2_2_I2V_A14B_Config"),
+    ],
+)
+def test_large_frames_shrink_as_in_sglang(name, config):
+    from sglang.multimodal_gen.configs.pipeline_configs import wan
+    from sglang.multimodal_gen.runtime.pipelines_core.stages import InputValidationStage
+
+    most, size_of = (
+        getattr(wan, config).max_area,
+        InputValidationStage._calculate_dimensions_from_area,
+    )
+    for width, height in (640, 368), (832, 480), (1280, 720), (1920, 1080), (1024, 1536):
+        served = as_served(preset(name).dit, Job(width, height, 17), 1)
+        assert (served.width, served.height) == size_of(
+            min(width * height, most), height / width, 16
+        )
+
+
 def test_frames_are_those_that_sglang_makes():
     from sglang.multimodal_gen.configs.pipeline_configs.hunyuan import HunyuanConfig
     from sglang.multimodal_gen.configs.pipeline_configs.wan import Wan2_2_TI2V_5B_Config

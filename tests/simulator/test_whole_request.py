@@ -162,6 +162,17 @@ def test_a_vaes_cache_leaves_the_gpu_only_where_stock_would_not_fit_and_costs_ra
     assert tight.host_bytes - roomy.host_bytes == pytest.approx(2.7 * GIB, rel=0.03)
 
 
+def test_a_cache_on_the_host_costs_by_its_bytes_and_not_by_the_gpus_speed():
+    def added_s(frames, **rates):
+        scenario = scenario_of("wan-5b", Job(832, 480, frames))
+        whole = vae.decoding(replace(scenario, hardware=replace(scenario.hardware, **rates)))
+        return replace(whole, spilled=1).seconds - whole.seconds
+
+    assert added_s(21) == pytest.approx(0.51, rel=0.3)  # Measured on an H100.
+    assert added_s(121, gemm_flops_per_s=30e12) == pytest.approx(added_s(21))
+    assert added_s(21, link_bytes_per_s=3e9) > 5
+
+
 def test_wan_21_needs_more_to_encode_an_image_than_to_decode_its_clip():
     scenario = scenario_of("wan-i2v-14b-720p", Job(1280, 720, 17))
     (shortage,) = stock.stock_run(scenario, 16 * GIB).shortages

@@ -125,9 +125,25 @@ def test_bad_memory_is_refused(flags, message, refusal):
 
 
 @pytest.mark.parametrize(
+    ("line", "fixes"),
+    [
+        ("--gpu 4090", ["Serve with --chunkflow there."]),
+        ("--gpu 4070", []),
+        ("--gpu 4060", ["Ask for smaller frames there."]),
+        (
+            "--gpu 4080 --host-memory 32GiB --chunkflow-slice off",
+            ["Leave out --chunkflow-slice there."],
+        ),
+    ],
+)
+def test_the_fix_for_a_larger_vae_is_one_that_works(plan, line, fixes):
+    warnings = plan(f"wan-14b --size 1280x720x17 {line}")["warnings"]
+    assert [text.rpartition("leaves it. ")[2] for text in warnings if "0.5.23" in text] == fixes
+
+
+@pytest.mark.parametrize(
     ("line", "words", "is_given"),
     [
-        ("wan-14b --gpu 4090 --size 1280x720x17", "On SGLang 0.5.23", True),
         ("wan-14b --gpu h100-sxm --size 1280x720x17", "On SGLang 0.5.23", False),
         ("qwen-image --gpu 3090 --size 1328x1328", "attention mask", True),
         ("qwen-image --gpu 3090 --size 1328x1328 --guidance off", "attention mask", False),

@@ -8,7 +8,8 @@ from sglang_chunkflow.simulator.advice import Advice
 from sglang_chunkflow.simulator.architecture import Dit
 from sglang_chunkflow.simulator.host import FREE_BYTES
 from sglang_chunkflow.simulator.options import Option, is_as_fast_on_half, loses_with_exchanges
-from sglang_chunkflow.simulator.request import Run
+from sglang_chunkflow.simulator.prediction import Predictor
+from sglang_chunkflow.simulator.request import Run, shortages_of
 from sglang_chunkflow.simulator.scenario import Job
 from sglang_chunkflow.tools.plan.components import EXACT_WAN_VAE, WAN_VAE
 from sglang_chunkflow.units import GIB, format_size
@@ -35,18 +36,31 @@ def _of_memory(best: Option) -> Iterator[str]:
         yield "There is no room to unpack in, so weights stay raw."
 
 
-def _without_chunkflow(run: Run | None, memory_bytes: int) -> Iterator[str]:
-    if run is None or run.way == "chunkflow":
+def _of_an_exact_vae(run: Run, best: Option) -> Iterator[str]:
+    if run.scenario.parts.vae != WAN_VAE:
         return
-    scenario = run.scenario
-    if scenario.parts.vae == WAN_VAE:
-        exact = replace(scenario, parts=replace(scenario.parts, vae=EXACT_WAN_VAE))
-        if stock.rerun(run, exact, memory_bytes).shortages:
-            yield (
-                "On SGLang 0.5.23, or with `quality` set to `exact`, Wan's VAE takes more memory "
-                "than this command leaves it. Serve with --chunkflow there."
-            )
-    if run.resident_share < 1 and stock.joins_branches(scenario):
+    exact = replace(run.scenario, parts=replace(run.scenario.parts, vae=EXACT_WAN_VAE))
+    if run.way == "chunkflow":
+        shortages = shortages_of(Predictor(exact, best.settings))
+    else:
+        shortages = stock.rerun(run, exact, best.predictor.memory_bytes).shortages
+    if not shortages:
+        return
+    if shortages_of(Predictor(exact, replace(best.settings, slicing=None))):
+        fix = "Ask for smaller frames"
+    else:
+        fix = "Leave out --chunkflow-slice" if run.way == "chunkflow" else "Serve with --chunkflow"
+    yield (
+        "On SGLang 0.5.23, or with `quality` set to `exact`, Wan's VAE takes more memory than "
+        f"this command leaves it. {fix} there."
+    )
+
+
+def _of_the_way(run: Run | None, best: Option) -> Iterator[str]:
+    if run is None:
+        return
+    yield from _of_an_exact_vae(run, best)
+    if run.way == "stock" and run.resident_share < 1 and stock.joins_branches(run.scenario):
         yield (
             "Stock's batch of both branches needs an attention mask, which is not simulated. With "
             "torch_sdpa it doubled a step at 2048x2048, so compare them with `chunkflow ab`."
@@ -68,6 +82,8 @@ def _of_the_request(best: Option, asked: Job) -> Iterator[str]:
     if job.width % dit.side or job.height % dit.side:
         width, height = (side - side % dit.side for side in (job.width, job.height))
         yield f"Sides were rounded down to a multiple of {dit.side}: {width}x{height}."
+    if job.frame_pixels < asked.frame_pixels:
+        yield f"SGLang scales this model's frames down to {job.width}x{job.height}."
     if _SLOW_CPU * (step := best.chosen.step).host_s > step.device_s:
         yield "The CPU's launches may set this step. CPUs differ twofold, so its time is a guess."
     if job.frames != asked.frames:
@@ -115,7 +131,7 @@ def cautions(advice: Advice) -> list[str]:
     return [
         # Where ChunkFlow does not fit, the verdict says why.
         *(() if advice.verdict.chunkflow.shortages else _of_memory(best)),
-        *_without_chunkflow(advice.verdict.best, best.predictor.memory_bytes),
+        *_of_the_way(advice.verdict.best, best),
         *_of_the_model(best.scenario.dit),
         *_of_the_request(best, advice.asked),
         *_of_many_gpus(best),

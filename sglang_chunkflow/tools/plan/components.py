@@ -20,10 +20,12 @@ _LTX2_OTHER_VALUES = 1_431_475_200 + 53_248_146 + 55_592_802
 
 # SGLang holds Wan's weights in FP32. It decodes in BF16, but Wan2.2 in FP32, which is slower.
 WAN_VAE = Vae(4 * 126_892_531, 9.3e6, 11_500, 12, cache=VaeCache(4_730, (192, 192), 32 * 192))
-# On SGLang 0.5.23, or with `quality` set to `exact`.
-EXACT_WAN_VAE = replace(WAN_VAE, frame_pixel_bytes=17_200)
 A14B_VAE = Vae(
     WAN_VAE.weight_bytes, 2 * 9.3e6, 20_200, 12, cache=VaeCache(9_460, (384, 384), 12_300)
+)
+# Wan2.1's on SGLang 0.5.23, or with `quality` set to `exact`. Its cache is then in FP32.
+EXACT_WAN_VAE = replace(
+    WAN_VAE, frame_pixel_bytes=17_200, cache=VaeCache(9_460, (384, 384), 10_000)
 )
 WAN22_VAE = Vae(4 * 704_688_668, 1.7 * 20e6, 17_200, 12, cache=VaeCache(7_140, (512, 256), 11_800))
 # Wan's, for one frame where that works on four.

@@ -130,7 +130,10 @@ def _nearest_preset(class_name: str, dit: Dit, index: Config | None, name: str) 
         fields = ("side", "takes_images", "image_tokens", "transformers")
         return is_same_edit, *(getattr(other, field) == getattr(dit, field) for field in fields)
 
-    return max(family, key=likeness, default=None)
+    if (nearest := max(family, key=likeness, default=None)) is None:
+        return None
+    # `--model-id` may lift it, and a plan for smaller frames would then not hold.
+    return replace(nearest, more={k: v for k, v in nearest.more.items() if k != "max_frame_pixels"})
 
 
 def _guessed_job(dit: Dit) -> Job:

@@ -35,8 +35,7 @@ def _config(heads: int, layers: int, **more: Any) -> Config:
     return {"num_attention_heads": heads, "attention_head_dim": 128, "num_layers": layers, **more}
 
 
-def _wan(name: str, config: Config, job: Job, *aliases: str, experts: int = 1) -> Preset:
-    more = {"transformers": experts}
+def _wan(name: str, config: Config, job: Job, *aliases: str, **more: int) -> Preset:
     return Preset(f"Wan-AI/{name}-Diffusers", configs.WAN, config, job, more, aliases)
 
 
@@ -73,9 +72,11 @@ PRESETS = {
         "wan2.2-5b",
     ),
     "wan-14b": _wan("Wan2.1-T2V-14B", _WAN_14B, _720P, "wan2.1-14b"),
-    "wan-a14b": _wan("Wan2.2-T2V-A14B", _WAN_14B, _A14B, "wan2.2-a14b", "wan2.2-14b", experts=2),
-    "wan-i2v-a14b": _wan("Wan2.2-I2V-A14B", _WAN_I2V, _A14B, "wan2.2-i2v-14b", experts=2),
-    "wan-i2v-14b": _wan("Wan2.1-I2V-14B-480P", _WAN_CLIP, _480P),
+    "wan-a14b": _wan(
+        "Wan2.2-T2V-A14B", _WAN_14B, _A14B, "wan2.2-a14b", "wan2.2-14b", transformers=2
+    ),
+    "wan-i2v-a14b": _wan("Wan2.2-I2V-A14B", _WAN_I2V, _A14B, "wan2.2-i2v-14b", transformers=2),
+    "wan-i2v-14b": _wan("Wan2.1-I2V-14B-480P", _WAN_CLIP, _480P, max_frame_pixels=832 * 480),
     "wan-i2v-14b-720p": _wan("Wan2.1-I2V-14B-720P", _WAN_CLIP, _720P),
     "wan-1.3b": _wan("Wan2.1-T2V-1.3B", _config(12, 30, ffn_dim=8960), _480P, "wan2.1-1.3b"),
     "flux-dev": Preset(
