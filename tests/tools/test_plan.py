@@ -269,6 +269,7 @@ def test_it_says_when_the_dit_needs_no_offload(capsys, card, fits):
         ("flux --gpus 2 --chunkflow-exchange v-major", "outweighed the gain"),
         ("wan-5b --size 720p", "rounded down to a multiple of 32"),
         ("wan-i2v-a14b --size 1080p", "scales this model's frames down to 1280x720."),
+        ("wan-5b --size 480p", "Given an input image"),
         ("ltx-2", "its VAE's memory are assumed"),
         ("wan-5b --frames 120", "makes 121 frames in place of 120."),
         ("wan-14b --frames 80", "makes 77 frames in place of 80."),

@@ -121,7 +121,8 @@ def test_a_folder_of_configs_is_sized_like_its_preset(name, tmp_path):
     found, known = load_model(str(tmp_path)), load_model(name)
     # Only a folder's name tells Wan's model for 480p from that for 720p.
     dit = replace(known.dit, max_frame_pixels=1280 * 720)
-    assert (found.dit, found.default_job, found.warnings) == (dit, known.default_job, ())
+    assert (found.dit, found.default_job) == (dit, known.default_job)
+    assert ["--model-id" in text for text in found.warnings] == [True] * dit.takes_images
     for size in ("weight_bytes", "gpu_bytes", "host_bytes"):
         assert getattr(found.parts, size) == pytest.approx(getattr(known.parts, size), rel=0.001)
 

@@ -1,5 +1,7 @@
 """The verdict that `chunkflow plan` starts with."""
 
+import re
+
 import pytest
 
 from sglang_chunkflow.units import GIB, parse_size
@@ -125,20 +127,21 @@ def test_bad_memory_is_refused(flags, message, refusal):
 
 
 @pytest.mark.parametrize(
-    ("line", "fixes"),
+    ("line", "needs"),
     [
-        ("--gpu 4090", ["Serve with --chunkflow there."]),
-        ("--gpu 4070", []),
-        ("--gpu 4060", ["Ask for smaller frames there."]),
-        (
-            "--gpu 4080 --host-memory 32GiB --chunkflow-slice off",
-            ["Leave out --chunkflow-slice there."],
-        ),
+        ("--gpu 4090", r"--chunkflow\."),
+        ("--gpu 4070", None),
+        ("--gpu 4060", r"a smaller picture \(--size \w+\)\."),
+        ("--gpu 4070 --ram 24GiB", r"--chunkflow-host-memory \d+MiB\."),
+        ("--gpu 4080 --ram 32GiB --chunkflow-slice off", r".*\(--chunkflow-slice auto\)\."),
+        ("--gpu 4060 --size 832x480x17 --chunkflow-resident 0.3", r".*-resident auto\)\."),
     ],
 )
-def test_the_fix_for_a_larger_vae_is_one_that_works(plan, line, fixes):
-    warnings = plan(f"wan-14b --size 1280x720x17 {line}")["warnings"]
-    assert [text.rpartition("leaves it. ")[2] for text in warnings if "0.5.23" in text] == fixes
+def test_a_command_says_what_it_lacks_for_wans_larger_vae(plan, line, needs):
+    size = "" if "--size" in line else "--size 1280x720x17"
+    warnings = plan(f"wan-14b {size} {line}")["warnings"]
+    found = [text.rpartition("it needs ")[2] for text in warnings if "0.5.23" in text]
+    assert [bool(re.fullmatch(needs, text)) for text in found] == [True] * bool(needs)
 
 
 @pytest.mark.parametrize(

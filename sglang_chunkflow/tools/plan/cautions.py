@@ -9,10 +9,11 @@ from sglang_chunkflow.simulator.architecture import Dit
 from sglang_chunkflow.simulator.host import FREE_BYTES
 from sglang_chunkflow.simulator.options import Option, is_as_fast_on_half, loses_with_exchanges
 from sglang_chunkflow.simulator.prediction import Predictor
+from sglang_chunkflow.simulator.remedies import remedies
 from sglang_chunkflow.simulator.request import Run, shortages_of
 from sglang_chunkflow.simulator.scenario import Job
 from sglang_chunkflow.tools.plan.components import EXACT_WAN_VAE, WAN_VAE
-from sglang_chunkflow.units import GIB, format_size
+from sglang_chunkflow.units import GIB, MIB, format_size
 
 _UNTIMED = ("flux2", "ltx-2")
 # How much longer than the presets' the launches of a slow host have taken.
@@ -36,30 +37,32 @@ def _of_memory(best: Option) -> Iterator[str]:
         yield "There is no room to unpack in, so weights stay raw."
 
 
-def _of_an_exact_vae(run: Run, best: Option) -> Iterator[str]:
-    if run.scenario.parts.vae != WAN_VAE:
-        return
+def _exact_vae_needs(run: Run, best: Option) -> Iterator[str]:
+    """What the printed command would lack with Wan2.1's larger VAE."""
     exact = replace(run.scenario, parts=replace(run.scenario.parts, vae=EXACT_WAN_VAE))
-    if run.way == "chunkflow":
-        shortages = shortages_of(Predictor(exact, best.settings))
-    else:
-        shortages = stock.rerun(run, exact, best.predictor.memory_bytes).shortages
-    if not shortages:
-        return
-    if shortages_of(Predictor(exact, replace(best.settings, slicing=None))):
-        fix = "Ask for smaller frames"
-    else:
-        fix = "Leave out --chunkflow-slice" if run.way == "chunkflow" else "Serve with --chunkflow"
-    yield (
-        "On SGLang 0.5.23, or with `quality` set to `exact`, Wan's VAE takes more memory than "
-        f"this command leaves it. {fix} there."
-    )
+    if run.way != "chunkflow":
+        if not stock.rerun(run, exact, best.predictor.memory_bytes).shortages:
+            return
+        yield "--chunkflow"
+    ours = Predictor(exact, best.settings)
+    printed_cap = best.predictor.host.advised_cap if run.way == "chunkflow" else None
+    if shortages_of(ours):
+        changes = (
+            f"{change.meaning} ({change.flags})" for change in remedies(exact, best.settings)
+        )
+        yield next(changes, "a larger machine")
+    elif (cap := ours.host.advised_cap) is not None and cap != printed_cap:
+        yield f"--chunkflow-host-memory {cap // MIB}MiB"
 
 
 def _of_the_way(run: Run | None, best: Option) -> Iterator[str]:
     if run is None:
         return
-    yield from _of_an_exact_vae(run, best)
+    if run.scenario.parts.vae == WAN_VAE and (needs := " and ".join(_exact_vae_needs(run, best))):
+        yield (
+            "On SGLang 0.5.23, or with `quality` set to `exact`, Wan's VAE takes more memory than "
+            f"this command leaves it. There it needs {needs}."
+        )
     if run.way == "stock" and run.resident_share < 1 and stock.joins_branches(run.scenario):
         yield (
             "Stock's batch of both branches needs an attention mask, which is not simulated. With "
@@ -84,6 +87,8 @@ def _of_the_request(best: Option, asked: Job) -> Iterator[str]:
         yield f"Sides were rounded down to a multiple of {dit.side}: {width}x{height}."
     if job.frame_pixels < asked.frame_pixels:
         yield f"SGLang scales this model's frames down to {job.width}x{job.height}."
+    if dit.family == "wan" and dit.side == 32 and job.width * job.height < 1280 * 704:
+        yield "Given an input image, SGLang makes frames as large as 1280x704. Plan for those then."
     if _SLOW_CPU * (step := best.chosen.step).host_s > step.device_s:
         yield "The CPU's launches may set this step. CPUs differ twofold, so its time is a guess."
     if job.frames != asked.frames:

@@ -54,13 +54,19 @@ def read_folder(path: Path) -> Model:
     if dit.has_fp32_files and (stored := weight_files(file.parent)):
         share = sum(f.stat().st_size for f in stored) / (dit.fixed_bytes + dit.block_bytes)
         dit = replace(dit, has_16_bit_files=share < 1.5)  # FP32 would take twice as much.
-    like = _nearest_preset(class_name, dit, index, manifest.model_id if manifest else pipeline.name)
+    name = manifest.model_id if manifest else pipeline.name
+    like = _nearest_preset(class_name, dit, index, name)
     if like:
         dit = replace(dit, **{**like.more, "transformers": dit.transformers})
     folders = _components(pipeline, index or {})
     parts, warnings = _read_parts(folders, dit)
     job = like.job if like else _guessed_job(dit)
     warnings += _of_a_lone_expert(pipeline, dit, index) + _of_another_family(class_name, dit, job)
+    if dit.takes_images and not find_preset(name):
+        warnings.append(
+            "SGLang may take this folder for Wan2.1's 480P model, and scale frames down to the "
+            "area of 832x480. For larger ones, serve it with its --model-id."
+        )
     files = [weight_files(folder) for folder in {file.parent, *folders}]
     nbytes = sum(file.stat().st_size for found in files for file in found)
     nbytes = nbytes if all(files) else published_bytes(dit, parts)
