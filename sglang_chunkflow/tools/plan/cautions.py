@@ -12,8 +12,9 @@ from sglang_chunkflow.simulator.prediction import Predictor
 from sglang_chunkflow.simulator.remedies import remedies
 from sglang_chunkflow.simulator.request import Run, shortages_of
 from sglang_chunkflow.simulator.scenario import Job
+from sglang_chunkflow.tools.plan.commands import host_cap
 from sglang_chunkflow.tools.plan.components import EXACT_WAN_VAE, WAN_VAE
-from sglang_chunkflow.units import GIB, MIB, format_size
+from sglang_chunkflow.units import GIB, format_size
 
 _UNTIMED = ("flux2", "ltx-2")
 # How much longer than the presets' the launches of a slow host have taken.
@@ -45,14 +46,14 @@ def _exact_vae_needs(run: Run, best: Option) -> Iterator[str]:
             return
         yield "--chunkflow"
     ours = Predictor(exact, best.settings)
-    printed_cap = best.predictor.host.advised_cap if run.way == "chunkflow" else None
+    printed_cap = host_cap(best.predictor.host) if run.way == "chunkflow" else {}
     if shortages_of(ours):
         changes = (
             f"{change.meaning} ({change.flags})" for change in remedies(exact, best.settings)
         )
         yield next(changes, "a larger machine")
-    elif (cap := ours.host.advised_cap) is not None and cap != printed_cap:
-        yield f"--chunkflow-host-memory {cap // MIB}MiB"
+    elif (cap := host_cap(ours.host)) != printed_cap:
+        yield from map(" ".join, cap.items())
 
 
 def _of_the_way(run: Run | None, best: Option) -> Iterator[str]:

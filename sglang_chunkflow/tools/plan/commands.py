@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Sequence
 
+from sglang_chunkflow.simulator.host import HostStore
 from sglang_chunkflow.simulator.options import Option
 from sglang_chunkflow.simulator.request import Run
 from sglang_chunkflow.simulator.scenario import Scenario, default_split
 from sglang_chunkflow.units import MIB
 
 _RESIDENT_DIT = ["--dit-layerwise-offload", "false", "--dit-cpu-offload", "false"]
-_HOST_CAP = "--chunkflow-host-memory"
 
 
 def command(flags: Sequence[str]) -> str:
@@ -25,12 +25,16 @@ def _gpu_flags(scenario: Scenario) -> list[str]:
     return flags + ([] if split == default_split(scenario.dit, split.gpus) else split.flags)
 
 
+def host_cap(host: HostStore) -> dict[str, str]:
+    """The flag and its value, where the server's own reserve would be too small."""
+    if host.advised_cap is None or host.advised_cap < host.least_cap:
+        return {}
+    return {"--chunkflow-host-memory": f"{host.advised_cap // MIB}MiB"}
+
+
 def chunkflow_flags(option: Option, given: Sequence[str] = ()) -> list[str]:
     """`given` are the user's own, as pairs of a flag and its value."""
-    values = dict(zip(given[::2], given[1::2], strict=True))
-    host = option.predictor.host
-    if host.advised_cap is not None and host.advised_cap >= host.least_cap:
-        values[_HOST_CAP] = f"{host.advised_cap // MIB}MiB"
+    values = dict(zip(given[::2], given[1::2], strict=True)) | host_cap(option.predictor.host)
     own = [part for pair in values.items() for part in pair]
     return [*_gpu_flags(option.scenario), "--chunkflow", *option.flags, *own]
 
